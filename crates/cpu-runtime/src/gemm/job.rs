@@ -183,7 +183,8 @@ fn cut(plan: &Plan, tiling: &Tiling, threads: usize) -> (Cut, Cut) {
         }
         // Short rows of a matrix are read more slowly than long ones.
         let column_tasks = if plan.method == Method::SumScaledRows { threads } else { tasks };
-        columns.refine(others * rows.parts, threads, column_tasks, usize::MAX);
+        let min_columns = tiling.min_task_columns.min(plan.rows / rows.parts).max(1);
+        columns.refine(others * rows.parts, threads, column_tasks, plan.columns.div_ceil(min_columns));
         let count = others * rows.parts * columns.parts;
         if count < tasks && !count.is_multiple_of(threads) {
             rows.refine(others * columns.parts, threads, threads, usize::MAX);

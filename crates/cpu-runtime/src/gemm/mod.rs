@@ -5,6 +5,7 @@ mod matrix_vector;
 mod pack;
 mod panels;
 mod plan;
+mod rows;
 mod simd;
 #[cfg(test)]
 mod tests;

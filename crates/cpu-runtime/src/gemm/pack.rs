@@ -114,18 +114,7 @@ unsafe fn transpose<V: Vector + Load<E>, E: Pod>(
                         square[lane] = <V as Load<E>>::load_first(sources[lane].byte_add(offset), count);
                     }
                 }
-                // As many perfect shuffles as an index has bits exchange the two indices.
-                macro_rules! shuffle_if_lanes_reach {
-                    ($($lanes:literal),*) => {$(
-                        if V::LANES >= $lanes {
-                            let before = square;
-                            for pair in 0..V::LANES / 2 {
-                                [square[2 * pair], square[2 * pair + 1]] = before[pair].interleave(before[pair + V::LANES / 2]);
-                            }
-                        }
-                    )*};
-                }
-                shuffle_if_lanes_reach!(2, 4, 8, 16);
+                V::transpose(&mut square);
                 for line in 0..V::LANES {
                     if line < count && lanes == V::LANES {
                         square[line].store(target.add(line * stride).cast());

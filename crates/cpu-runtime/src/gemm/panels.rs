@@ -12,6 +12,9 @@ use super::tiling::{RhsSupply, Tiling};
 use super::walk::Run;
 use crate::scratch::{carve, carved_bytes};
 
+/// A block that nobody prefetched is packed this much depth at a time, so that memory is read in whole rows.
+const COLD_SLICE_DEPTH: usize = 16;
+
 /// A part of the right operand that is packed as a whole. It is in bounds.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Block {
@@ -26,15 +29,24 @@ struct PackedBlock {
     holds: Option<Block>,
 }
 
-/// The addresses of strips for a tile to prefetch.
+/// The addresses of strips for a row of tiles to prefetch.
 pub(super) struct Upcoming<'a> {
     addresses: &'a mut [usize],
     count: usize,
 }
 
 impl<'a> Upcoming<'a> {
-    pub(super) fn new(addresses: &'a mut [usize]) -> Self {
-        Self { addresses, count: 0 }
+    /// One for each step of each tile in a row.
+    fn capacity(plan: &Plan, tiling: &Tiling) -> usize {
+        plan.block_depth * tiling.block_columns / tiling.panel_columns
+    }
+
+    pub(super) fn scratch_bytes(plan: &Plan, tiling: &Tiling) -> usize {
+        carved_bytes(Self::capacity(plan, tiling), size_of::<usize>())
+    }
+
+    pub(super) fn new(plan: &Plan, tiling: &Tiling, scratch: &mut &'a mut [u8]) -> Self {
+        Self { addresses: carve(scratch, Self::capacity(plan, tiling)), count: 0 }
     }
 
     /// Adds as many as there is room for.
@@ -64,7 +76,7 @@ struct Ahead {
     across: Range<usize>,
     /// The strips of the current band that are done.
     position: usize,
-    strips_per_tile: usize,
+    strips_per_row: usize,
 }
 
 pub(super) struct Panels<'a> {
@@ -75,7 +87,7 @@ pub(super) struct Panels<'a> {
     /// The first column of the current block that is not read in place.
     first_packed: usize,
     ahead: Option<Ahead>,
-    /// The columns and depth that the running tile prefetches, to be packed after it.
+    /// The columns and depth that the running tiles prefetch, to be packed after them.
     prefetched: SmallVec<[[Range<usize>; 2]; 8]>,
     lane_runs: &'a mut [Run],
     line_runs: &'a mut [Run],
@@ -109,8 +121,8 @@ impl<'a> Panels<'a> {
         }
     }
 
-    /// Makes `block` the current one, and plans to prepare `following` during `tiles` tiles.
-    pub(super) fn begin(&mut self, block: &Block, following: Option<Block>, tiles: usize) {
+    /// Makes `block` the current one, and plans to prepare `following` during `tile_rows` rows of tiles.
+    pub(super) fn begin(&mut self, block: &Block, following: Option<Block>, tile_rows: usize) {
         let Block { columns, .. } = block;
         self.first_packed = match self.tiling.rhs_supply {
             RhsSupply::InPlace if columns.len() & (self.plan.kernels.lanes - 1) == 0 => columns.end,
@@ -121,20 +133,32 @@ impl<'a> Panels<'a> {
             if self.next.holds.as_ref() == Some(block) {
                 mem::swap(&mut self.current, &mut self.next);
             } else {
-                self.pack(block, [self.first_packed..columns.end, block.depth.clone()], self.current.start);
-                self.current.holds = Some(block.clone());
+                self.pack_current(block);
             }
         }
         let following = following.filter(|following| following != block && self.next.holds.as_ref() != Some(following));
         self.ahead = following.map(|block| {
             let [along, across] = self.orient([block.columns.clone(), block.depth.clone()]);
             let bands = along.len().div_ceil(self.strip_length());
-            let mut strips_per_tile = across.len().div_ceil((tiles / bands).max(1));
+            let mut strips_per_row = across.len().div_ceil((tile_rows / bands).max(1));
             if self.tiling.rhs_supply != RhsSupply::CopiedAhead {
-                strips_per_tile = (bands * across.len()).div_ceil(tiles).next_multiple_of(self.strip_multiple());
+                strips_per_row = (bands * across.len()).div_ceil(tile_rows).next_multiple_of(self.strip_multiple());
             }
-            Ahead { block, along, position: across.start, across, strips_per_tile }
+            Ahead { block, along, position: across.start, across, strips_per_row }
         });
+    }
+
+    fn pack_current(&mut self, block: &Block) {
+        let (rhs, columns) = (&self.plan.rhs, self.first_packed..block.columns.end);
+        let is_sliced =
+            self.tiling.prefetches_rhs && rhs.is_contiguous(&rhs.outer) && columns.len() > self.tiling.panel_columns;
+        let slice_depth = if is_sliced { COLD_SLICE_DEPTH } else { block.depth.len() };
+        let mut start = block.depth.start;
+        while start < block.depth.end {
+            self.pack(block, [columns.clone(), start..block.depth.end.min(start + slice_depth)], self.current.start);
+            start += slice_depth;
+        }
+        self.current.holds = Some(block.clone());
     }
 
     /// Turns columns and depth into along and across the strips, and back.
@@ -166,22 +190,27 @@ impl<'a> Panels<'a> {
         start.wrapping_add(element * self.plan.element_bytes)
     }
 
-    /// The panel of the current block that starts at `column`, and its step along the depth.
+    fn panel_bytes(&self) -> usize {
+        self.plan.block_depth * self.line_bytes()
+    }
+
+    /// The panel of the current block that starts at `column`, its step along the depth, and the distance to the next.
     #[inline]
-    pub(super) fn panel(&self, block: &Block, column: usize) -> (*const u8, usize) {
+    pub(super) fn panel(&self, block: &Block, column: usize) -> (*const u8, usize, usize) {
+        let corner = [column, block.depth.start];
         if column < self.first_packed {
-            (self.source(block, [column, block.depth.start]), self.plan.rhs.depth.step())
+            (self.source(block, corner), self.plan.rhs.depth.step(), self.line_bytes())
         } else {
-            (self.target(self.current.start, block, [column, block.depth.start]), self.line_bytes())
+            (self.target(self.current.start, block, corner), self.line_bytes(), self.panel_bytes())
         }
     }
 
-    /// Hands out the errands of a tile that takes `steps` steps. It must run, and then `after_tile`.
+    /// Hands out the errands of a row of tiles that take `steps` steps each. It must run, and then `after_tiles`.
     #[inline]
     pub(super) fn errands(&mut self, steps: usize, upcoming: &mut Upcoming<'_>) -> Strips {
         let Some(ahead) = &self.ahead else { return Strips::NONE };
         let [_, stride] = self.orient([self.plan.rhs.outer.step(), self.plan.rhs.depth.step()]);
-        let mut budget = ahead.strips_per_tile;
+        let mut budget = ahead.strips_per_row;
         if self.tiling.rhs_supply == RhsSupply::CopiedAhead && ahead.along.len() >= self.strip_length() {
             let Some([along, across]) = self.advance(budget.min(steps)) else { return Strips::NONE };
             let (block, corner) = (&self.ahead.as_ref().expect("it has advanced").block, [along.start, across.start]);
@@ -189,7 +218,7 @@ impl<'a> Panels<'a> {
             if across.start == block.depth.start {
                 (0..STRIPS_AHEAD).for_each(|strip| prefetch_strip(source.addr() + strip * stride));
             }
-            let panel_bytes = self.plan.block_depth * self.line_bytes();
+            let panel_bytes = self.panel_bytes();
             return Strips { count: across.len(), source, source_stride: stride, target, panel_bytes };
         }
         while let Some([along, across]) = self.advance(budget) {
@@ -219,7 +248,7 @@ impl<'a> Panels<'a> {
     }
 
     #[inline]
-    pub(super) fn after_tile(&mut self) {
+    pub(super) fn after_tiles(&mut self) {
         while let Some(part) = self.prefetched.pop() {
             self.pack_ahead(part);
         }

@@ -248,6 +248,19 @@ fn long_depths_stay_accurate() {
 }
 
 #[test]
+fn transposed_left_operands_are_packed_in_groups() {
+    for (seed, [rows, columns, depth]) in [[64, 64, 1600], [211, 300, 45], [1030, 70, 330]].into_iter().enumerate() {
+        for types in [[F32; 3], [F64; 3], [BF16, F32, F32]] {
+            let mut random = Random(seed as u64);
+            let axis = |size, lhs_stride, rhs_stride| vec![Axis { size, lhs_stride, rhs_stride }];
+            let axes = [vec![], axis(rows, 1, 0), axis(columns, 0, 1), axis(depth, rows, columns)];
+            let operands = [random.array(types[0], rows * depth), random.array(types[1], columns * depth)];
+            Problem { axes, types, operands }.check(WORST_CASE);
+        }
+    }
+}
+
+#[test]
 fn large_operands_are_streamed_and_divided() {
     let sizes = [[1, 30, 330, 410], [1, 550, 70, 600], [2, 1, 4200, 100], [1, 9, 520, 400], [2, 700, 5, 480]];
     let types = [[F32; 3], [F64; 3], [F32; 3], [F16, BF16, F32]];

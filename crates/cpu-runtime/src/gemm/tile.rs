@@ -14,8 +14,11 @@ pub(super) const CACHE_LINE_BYTES: usize = 64;
 /// What one errand moves.
 pub(super) const STRIP_BYTES: usize = 4 * CACHE_LINE_BYTES;
 
-/// Covers the latency of memory even when a strip is copied at every other step.
-pub(super) const STRIPS_AHEAD: usize = 12;
+/// Covers the latency of memory, and is soon enough that the strip is still in the first-level cache.
+pub(super) const STRIPS_AHEAD: usize = 6;
+
+/// Counting the steps takes an eighth of the instructions otherwise, which shows when two threads share a core.
+const UNROLLED_STEPS: usize = 4;
 
 /// Strips of the right operand, one for each position of the depth, to copy into panels.
 #[derive(Clone, Copy)]
@@ -33,17 +36,22 @@ impl Strips {
         Self { count: 0, source: ptr::null(), source_stride: 0, target: ptr::null_mut(), panel_bytes: 0 };
 }
 
+/// Tiles side by side, each with a panel of the right operand. One call covers them all, since they push the caller's
+/// state out of the first-level cache.
+///
 /// Both operands have the type of the output. Distances are in bytes.
-pub(super) struct Tile<'a> {
+pub(super) struct TileRow<'a> {
     /// The start of each row, to which `depth` adds its offsets.
     pub(super) lhs_rows: &'a [*const u8],
     pub(super) depth: Runs<'a>,
-    /// Whole vectors of columns for each position of the depth.
+    pub(super) tiles: usize,
+    /// The first panel: whole vectors of columns for each position of the depth.
     pub(super) rhs: *const u8,
     pub(super) rhs_step: usize,
+    pub(super) panel_stride: usize,
     pub(super) output: *mut u8,
     pub(super) output_stride: usize,
-    /// The columns of the last vector that exist in the output.
+    /// The columns of a tile's last vector that exist in the output.
     pub(super) last_lanes: usize,
     /// Whether the sums are added to the output, rather than replacing it.
     pub(super) accumulate: bool,
@@ -54,91 +62,144 @@ pub(super) struct Tile<'a> {
     pub(super) errand_interval: usize,
 }
 
+/// Spreads errands evenly over `tiles` tiles of `steps` steps each: a burst of them holds up the tile's own loads.
+#[inline]
+pub(super) fn errand_interval(errands: usize, tiles: usize, steps: usize) -> usize {
+    if errands == 0 {
+        return steps;
+    }
+    let interval = steps / errands.div_ceil(tiles);
+    if interval < UNROLLED_STEPS { interval.max(1) } else { interval - interval % UNROLLED_STEPS }
+}
+
 #[inline(always)]
-pub(super) fn prefetch_strip(address: usize) {
-    for line in 0..STRIP_BYTES / CACHE_LINE_BYTES {
+fn prefetch_lines(address: usize, size_bytes: usize) {
+    for line in 0..size_bytes.div_ceil(CACHE_LINE_BYTES) {
         prefetch(ptr::without_provenance(address + line * CACHE_LINE_BYTES));
     }
 }
 
+#[inline(always)]
+pub(super) fn prefetch_strip(address: usize) {
+    prefetch_lines(address, STRIP_BYTES);
+}
+
 /// # Safety
-/// The CPU has the instruction set, and all that `tile` describes is in bounds.
+/// The CPU has the instruction set, and all that `tiles` describes is in bounds.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
 pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize, const PANEL_VECTORS: usize>(
-    tile: &Tile<'_>,
+    tiles: &TileRow<'_>,
 ) {
-    let &Tile { depth, mut rhs, rhs_step, mut upcoming, mut strips, .. } = tile;
-    let rows: [*const u8; ROWS] = *tile.lhs_rows.first_chunk().expect("the kernel was chosen by the number of rows");
-    // SAFETY: the caller vouches for the instruction set and the bounds.
-    unsafe {
-        for row in 0..ROWS {
-            for line in 0..(VECTORS * size_of::<V>()).div_ceil(CACHE_LINE_BYTES) {
-                prefetch(tile.output.wrapping_add(row * tile.output_stride + line * CACHE_LINE_BYTES));
+    let &TileRow { depth, rhs_step, mut upcoming, mut strips, .. } = tiles;
+    let rows: [*const u8; ROWS] = *tiles.lhs_rows.first_chunk().expect("the kernel was chosen by the number of rows");
+    let (scalar_bytes, line_bytes) = (size_of::<V::Scalar>(), PANEL_VECTORS * size_of::<V>());
+    // Unrolling only the common tiles keeps the code small. The first and last runs may be cut short.
+    let is_common = ROWS + 2 >= MAX_TILE_ROWS && VECTORS == PANEL_VECTORS;
+    let is_dense = depth.step == scalar_bytes && rhs_step == line_bytes;
+    let is_unrolled = is_common && is_dense && depth.runs[depth.runs.len() / 2].count >= 2 * UNROLLED_STEPS;
+    for tile in 0..tiles.tiles {
+        let mut rhs = tiles.rhs.wrapping_add(tile * tiles.panel_stride);
+        let mut output = tiles.output.wrapping_add(tile * line_bytes);
+        // SAFETY: the caller vouches for the instruction set and the bounds.
+        unsafe {
+            for row in 0..ROWS {
+                prefetch_lines(output.addr() + row * tiles.output_stride, VECTORS * size_of::<V>());
             }
-        }
-        let mut sums = [[V::zero(); VECTORS]; ROWS];
-        for run in depth.runs {
-            let (mut offset, mut remaining) = (run.offset, run.count);
-            while remaining > 0 {
-                let mut steps = remaining;
-                if let Some((&address, later)) = upcoming.split_first() {
-                    prefetch_strip(address);
-                    (upcoming, steps) = (later, remaining.min(tile.errand_interval));
-                }
-                if strips.count > 0 {
-                    prefetch_strip(strips.source.addr() + STRIPS_AHEAD * strips.source_stride);
-                    for vector in 0..STRIP_BYTES / size_of::<V>() {
-                        let target =
-                            vector / PANEL_VECTORS * strips.panel_bytes + vector % PANEL_VECTORS * size_of::<V>();
-                        V::load(strips.source.add(vector * size_of::<V>()).cast())
-                            .store(strips.target.add(target).cast());
-                    }
-                    strips.source = strips.source.wrapping_add(strips.source_stride);
-                    strips.target = strips.target.wrapping_add(PANEL_VECTORS * size_of::<V>());
-                    (strips.count, steps) = (strips.count - 1, remaining.min(tile.errand_interval));
-                }
-                remaining -= steps;
-                loop {
+            let mut sums = [[V::zero(); VECTORS]; ROWS];
+            macro_rules! step {
+                ($offset:expr, $rhs:expr) => {
                     let mut columns = [V::zero(); VECTORS];
                     for vector in 0..VECTORS {
-                        columns[vector] = V::load(rhs.add(vector * size_of::<V>()).cast());
+                        columns[vector] = V::load($rhs.add(vector * size_of::<V>()).cast());
                     }
                     for row in 0..ROWS {
-                        let factor = V::splat(*rows[row].add(offset).cast());
+                        let factor = V::splat(*rows[row].add($offset).cast());
                         for vector in 0..VECTORS {
                             sums[row][vector] = columns[vector].mul_add(factor, sums[row][vector]);
                         }
                     }
+                };
+            }
+            let mut runs = depth.runs.iter();
+            while (is_unrolled || !upcoming.is_empty() || strips.count > 0)
+                && let Some(run) = runs.next()
+            {
+                let (mut offset, mut remaining) = (run.offset, run.count);
+                while remaining > 0 {
+                    let mut steps = remaining;
+                    if let Some((&address, later)) = upcoming.split_first() {
+                        prefetch_strip(address);
+                        (upcoming, steps) = (later, remaining.min(tiles.errand_interval));
+                    }
+                    if strips.count > 0 {
+                        prefetch_strip(strips.source.addr() + STRIPS_AHEAD * strips.source_stride);
+                        for vector in 0..STRIP_BYTES / size_of::<V>() {
+                            let target =
+                                vector / PANEL_VECTORS * strips.panel_bytes + vector % PANEL_VECTORS * size_of::<V>();
+                            V::load(strips.source.add(vector * size_of::<V>()).cast())
+                                .store(strips.target.add(target).cast());
+                        }
+                        strips.source = strips.source.wrapping_add(strips.source_stride);
+                        strips.target = strips.target.wrapping_add(line_bytes);
+                        for panel in 0..STRIP_BYTES / line_bytes {
+                            prefetch_lines(strips.target.addr() + panel * strips.panel_bytes, line_bytes);
+                        }
+                        (strips.count, steps) = (strips.count - 1, remaining.min(tiles.errand_interval));
+                    }
+                    remaining -= steps;
+                    if is_unrolled {
+                        let end = offset + (steps - steps % UNROLLED_STEPS) * scalar_bytes;
+                        while offset != end {
+                            for step in 0..UNROLLED_STEPS {
+                                step!(offset + step * scalar_bytes, rhs.add(step * line_bytes));
+                            }
+                            offset += UNROLLED_STEPS * scalar_bytes;
+                            rhs = rhs.wrapping_add(UNROLLED_STEPS * line_bytes);
+                        }
+                        steps %= UNROLLED_STEPS;
+                    }
+                    for _ in 0..steps {
+                        step!(offset, rhs);
+                        (offset, rhs) = (offset + depth.step, rhs.wrapping_add(rhs_step));
+                    }
+                }
+            }
+            // A window has runs of a few steps, which need a loop with nothing else in it.
+            for run in runs {
+                let (mut offset, mut steps) = (run.offset, run.count);
+                loop {
+                    step!(offset, rhs);
                     (offset, rhs, steps) = (offset + depth.step, rhs.wrapping_add(rhs_step), steps - 1);
                     if steps == 0 {
                         break;
                     }
                 }
             }
-        }
 
-        let (mut output, last_lanes) = (tile.output, tile.last_lanes);
-        macro_rules! write_sums {
-            ($last_is_whole:expr, $accumulate:expr) => {
-                for row in 0..ROWS {
-                    for vector in 0..VECTORS {
-                        let (to, sum) = (output.add(vector * size_of::<V>()).cast::<V::Scalar>(), sums[row][vector]);
-                        match ($last_is_whole || vector + 1 < VECTORS, $accumulate) {
-                            (true, true) => V::load(to).add(sum).store(to),
-                            (true, false) => sum.store(to),
-                            (false, true) => V::load_first(to, last_lanes).add(sum).store_first(to, last_lanes),
-                            (false, false) => sum.store_first(to, last_lanes),
+            let last_lanes = tiles.last_lanes;
+            macro_rules! write_sums {
+                ($last_is_whole:expr, $accumulate:expr) => {
+                    for row in 0..ROWS {
+                        for vector in 0..VECTORS {
+                            let (to, sum) =
+                                (output.add(vector * size_of::<V>()).cast::<V::Scalar>(), sums[row][vector]);
+                            match ($last_is_whole || vector + 1 < VECTORS, $accumulate) {
+                                (true, true) => V::load(to).add(sum).store(to),
+                                (true, false) => sum.store(to),
+                                (false, true) => V::load_first(to, last_lanes).add(sum).store_first(to, last_lanes),
+                                (false, false) => sum.store_first(to, last_lanes),
+                            }
                         }
+                        output = output.wrapping_add(tiles.output_stride);
                     }
-                    output = output.wrapping_add(tile.output_stride);
-                }
-            };
-        }
-        match (last_lanes == V::LANES, tile.accumulate) {
-            (true, true) => write_sums!(true, true),
-            (true, false) => write_sums!(true, false),
-            (false, accumulate) => write_sums!(false, accumulate),
+                };
+            }
+            match (last_lanes == V::LANES, tiles.accumulate) {
+                (true, true) => write_sums!(true, true),
+                (true, false) => write_sums!(true, false),
+                (false, accumulate) => write_sums!(false, accumulate),
+            }
         }
     }
 }

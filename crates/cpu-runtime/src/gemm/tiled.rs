@@ -1,84 +1,17 @@
 //! The general product: rows of the left operand, mostly read in place, times panels of the right.
 
 use std::ops::Range;
-use std::ptr;
 
 use super::job::{Job, Task};
 use super::pack::Pack;
 use super::panels::{Block, Panels, Upcoming};
 use super::plan::Plan;
-use super::tile::{MAX_TILE_ROWS, STRIP_BYTES, Tile};
-use super::tiling::{LhsLayout, MAX_GROUP_ROWS, Tiling};
+use super::rows::{GROUP_TILES, RowTiles, Rows};
+use super::tile::{Strips, TileRow, errand_interval};
+use super::tiling::{LhsSupply, Tiling};
 use super::walk::{Run, Runs};
 use crate::scratch::{carve, carved_bytes};
 use crate::team::Tasks;
-
-/// Finds the rows of a group of tiles, packing them if the tiling says so.
-struct Rows<'a> {
-    plan: &'a Plan,
-    layout: LhsLayout,
-    group_rows: usize,
-    packed: *mut u8,
-    runs: &'a mut [Run],
-}
-
-impl Rows<'_> {
-    fn packed_bytes(plan: &Plan, layout: LhsLayout) -> usize {
-        if layout == LhsLayout::InPlace { 0 } else { MAX_GROUP_ROWS * plan.block_depth * plan.element_bytes }
-    }
-
-    /// The distances in the packed copy between rows, and between positions of the depth.
-    fn packed_strides(&self) -> [usize; 2] {
-        let strides = if self.layout == LhsLayout::Rows { [self.plan.block_depth, 1] } else { [1, self.group_rows] };
-        strides.map(|stride| stride * self.plan.element_bytes)
-    }
-
-    /// # Safety
-    /// `rows` are at most a group, `depth` is at most a block, and both are in bounds.
-    unsafe fn locate(
-        &mut self,
-        source: *const u8,
-        rows: Range<usize>,
-        depth: Runs<'_>,
-        starts: &mut [*const u8; MAX_GROUP_ROWS],
-    ) {
-        let (lhs, [row_stride, depth_stride]) = (&self.plan.lhs, self.packed_strides());
-        let (mut starts, mut rows) = (&mut starts[..], lhs.outer.runs(rows, self.runs));
-        let (mut source, whole_group) = (source, [Run { offset: 0, count: MAX_GROUP_ROWS }]);
-        if self.layout != LhsLayout::InPlace {
-            let (lanes, lines, target_stride) =
-                if self.layout == LhsLayout::Rows { (depth, rows, row_stride) } else { (rows, depth, depth_stride) };
-            // SAFETY: the caller vouches for the bounds.
-            unsafe {
-                (lhs.readers.pack)(&Pack { source, lanes, lines, target: self.packed, target_stride, may_pad: true })
-            };
-            (source, rows) = (self.packed, Runs { runs: &whole_group, step: row_stride });
-        }
-        for run in rows.runs {
-            let these;
-            (these, starts) = starts.split_at_mut(run.count);
-            these
-                .iter_mut()
-                .enumerate()
-                .for_each(|(row, start)| *start = source.wrapping_add(run.offset + row * rows.step));
-        }
-    }
-
-    /// Asks for what `rows` read in `depth`.
-    #[inline]
-    fn prefetch(&self, source: *const u8, rows: Range<usize>, depth: Range<usize>, upcoming: &mut Upcoming<'_>) {
-        let lhs = &self.plan.lhs;
-        let (rows, depth) = ((&lhs.outer, rows), (&lhs.depth, depth));
-        let ((along, along_range), (across, across_range)) =
-            if self.layout == LhsLayout::Columns { (rows, depth) } else { (depth, rows) };
-        along.for_runs(along_range, |run| {
-            for strip in 0..(run.count * lhs.element_bytes).div_ceil(STRIP_BYTES) {
-                let start = source.addr() + run.offset + strip * STRIP_BYTES;
-                across.for_runs(across_range.clone(), |run| upcoming.add(start + run.offset, across.step(), run.count));
-            }
-        });
-    }
-}
 
 /// One thread's state from task to task.
 struct Worker<'a> {
@@ -99,30 +32,23 @@ fn staged_bytes(plan: &Plan, tiling: &Tiling) -> usize {
 pub(super) fn scratch_bytes(plan: &Plan, tiling: &Tiling) -> usize {
     Panels::scratch_bytes(plan, tiling)
         + staged_bytes(plan, tiling)
-        + Rows::packed_bytes(plan, tiling.lhs_layout)
-        + carved_bytes(MAX_GROUP_ROWS, size_of::<Run>())
+        + Rows::scratch_bytes(plan, tiling.lhs_supply)
+        + Upcoming::scratch_bytes(plan, tiling)
         + carved_bytes(plan.block_depth, size_of::<Run>())
-        + carved_bytes(plan.block_depth, size_of::<usize>())
 }
 
 /// # Safety
 /// Nobody else runs the same tasks.
 pub(super) unsafe fn run(job: &Job<'_>, tiling: &Tiling, mut tasks: Tasks<'_>, scratch: &mut [u8]) {
-    let (plan, scratch, layout) = (job.plan, &mut &mut *scratch, tiling.lhs_layout);
+    let (plan, scratch) = (job.plan, &mut &mut *scratch);
     let mut worker = Worker {
         job,
         tiling,
         panels: Panels::new(plan, tiling, scratch),
-        rows: Rows {
-            plan,
-            layout,
-            group_rows: tiling.group_tiles * MAX_TILE_ROWS,
-            packed: carve::<u8>(scratch, Rows::packed_bytes(plan, layout)).as_mut_ptr(),
-            runs: carve(scratch, MAX_GROUP_ROWS),
-        },
+        rows: Rows::new(plan, tiling.lhs_supply, scratch),
         staged_output: carve::<u8>(scratch, staged_bytes(plan, tiling)).as_mut_ptr(),
         depth_runs: carve(scratch, plan.block_depth),
-        upcoming: Upcoming::new(carve(scratch, plan.block_depth)),
+        upcoming: Upcoming::new(plan, tiling, scratch),
     };
     let block = |task: &Task, start| Block {
         source: task.rhs,
@@ -173,54 +99,40 @@ impl Worker<'_> {
             let first = task.rows.start * plan.columns + task.columns.start;
             (task.output.wrapping_add(first * element_bytes), plan.columns * element_bytes)
         };
-        let mut finished = task.rows.start;
-
-        // Tiles of nearly one height, since a short one cannot keep the multipliers busy.
-        let tiles = task.rows.len().div_ceil(MAX_TILE_ROWS);
-        let (short_rows, long_tiles) = (task.rows.len() / tiles, task.rows.len() % tiles);
-        let tile_start = |tile: usize| task.rows.start + tile.min(tiles) * short_rows + tile.min(long_tiles);
-        self.panels.begin(block, following, tiles * block.columns.len().div_ceil(tiling.panel_columns));
+        let (tiles, mut finished) = (RowTiles::new(&task.rows), task.rows.start);
+        self.panels.begin(block, following, tiles.count);
 
         let lhs_depth = plan.lhs.depth.runs(block.depth.clone(), self.depth_runs);
-        let packed_depth = Runs { runs: &[Run { offset: 0, count: steps }], step: self.rows.packed_strides()[1] };
-        let depth = if tiling.lhs_layout == LhsLayout::InPlace { lhs_depth } else { packed_depth };
-        let mut row_starts = [ptr::null(); MAX_GROUP_ROWS];
+        let packed_depth = Runs { runs: &[Run { offset: 0, count: steps }], step: element_bytes };
+        let depth = if tiling.lhs_supply == LhsSupply::InPlace { lhs_depth } else { packed_depth };
 
-        for first_tile in (0..tiles).step_by(tiling.group_tiles) {
-            let group = tile_start(first_tile)..tile_start(first_tile + tiling.group_tiles);
+        for first_tile in (0..tiles.count).step_by(GROUP_TILES) {
+            let group = tiles.rows(first_tile, GROUP_TILES);
             // SAFETY: the rows and the depth are the task's.
-            unsafe { self.rows.locate(task.lhs, group.clone(), lhs_depth, &mut row_starts) };
-            for tile in first_tile..tiles.min(first_tile + tiling.group_tiles) {
-                let rows = tile_start(tile)..tile_start(tile + 1);
+            unsafe { self.rows.locate(task.lhs, group.clone(), lhs_depth) };
+            for tile in first_tile..tiles.count.min(first_tile + GROUP_TILES) {
+                let rows = tiles.rows(tile, 1);
+                if block.columns.start < tiling.lhs_prefetch_columns {
+                    self.rows.prefetch(task.lhs, tiles, tile, &block.depth, &mut self.upcoming);
+                }
+                let mut strips = self.panels.errands(steps, &mut self.upcoming);
+                let mut upcoming = self.upcoming.take();
+                // The whole panels, and then what is left.
                 let mut column = block.columns.start;
                 while column < block.columns.end {
                     let width = tiling.panel_columns.min(block.columns.end - column);
+                    let panels = ((block.columns.end - column) >> tiling.panel_columns.trailing_zeros()).max(1);
                     let vectors = (width + lanes - 1) >> lanes.trailing_zeros();
-                    if tiling.prefetches_lhs && column + width == block.columns.end {
-                        let (mut depth, index) = (block.depth.clone(), tile - first_tile);
-                        let rows = match tiling.lhs_layout {
-                            LhsLayout::InPlace => rows.end..tile_start(tile + 2),
-                            LhsLayout::Rows => {
-                                tile_start(tile + tiling.group_tiles)..tile_start(tile + tiling.group_tiles + 1)
-                            }
-                            LhsLayout::Columns => {
-                                depth = depth.start + steps * index / tiling.group_tiles
-                                    ..depth.start + steps * (index + 1) / tiling.group_tiles;
-                                group.end..tile_start(first_tile + 2 * tiling.group_tiles)
-                            }
-                        };
-                        self.rows.prefetch(task.lhs, rows, depth, &mut self.upcoming);
-                    }
-                    let strips = self.panels.errands(steps, &mut self.upcoming);
-                    let (upcoming, (rhs, rhs_step)) = (self.upcoming.take(), self.panels.panel(block, column));
-                    let errands = strips.count.max(upcoming.len());
-                    // SAFETY: the tile is part of the task, and its panel was packed or is whole vectors in place.
+                    let (rhs, rhs_step, panel_stride) = self.panels.panel(block, column);
+                    // SAFETY: the tiles are part of the task, and their panels were packed or are whole vectors in place.
                     unsafe {
-                        plan.kernels.tiles[rows.len() - 1][vectors - 1](&Tile {
-                            lhs_rows: &row_starts[rows.start - group.start..],
+                        plan.kernels.tiles[rows.len() - 1][vectors - 1](&TileRow {
+                            lhs_rows: &self.rows.starts[rows.start - group.start..],
                             depth,
+                            tiles: panels,
                             rhs,
                             rhs_step,
+                            panel_stride,
                             output: output.add(
                                 (rows.start - task.rows.start) * output_stride
                                     + (column - task.columns.start) * element_bytes,
@@ -230,12 +142,12 @@ impl Worker<'_> {
                             accumulate: block.depth.start != task.depth.start,
                             upcoming,
                             strips,
-                            errand_interval: steps.checked_div(errands).map_or(steps, |interval| interval.clamp(1, 8)),
+                            errand_interval: errand_interval(strips.count.max(upcoming.len()), panels, steps),
                         });
                     }
-                    self.panels.after_tile();
-                    column += width;
+                    (strips, upcoming, column) = (Strips::NONE, &[], column + panels * width);
                 }
+                self.panels.after_tiles();
             }
             if block.depth.end == task.depth.end {
                 let end =

@@ -3,12 +3,14 @@
 use super::plan::Plan;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
 
-/// Rows are located, packed if need be, and handed to the epilogue at most this many tiles at a time.
-const MAX_GROUP_TILES: usize = 8;
-pub(super) const MAX_GROUP_ROWS: usize = MAX_GROUP_TILES * MAX_TILE_ROWS;
-
 /// With longer steps along the depth, a tile's rows no longer fit in the first-level cache.
 const MAX_IN_PLACE_STEP_BYTES: usize = 512;
+
+/// With fewer to use it, a packed copy of the left operand pays only if the operand cannot be read in place.
+const MIN_PANELS_FOR_PACKED_LHS: usize = 4;
+
+/// A smaller left operand is assumed to be in cache.
+const MIN_STREAMED_LHS_BYTES: usize = 5 << 18;
 
 /// A smaller right operand is assumed to be in cache, although it is often weights, which are not.
 const MIN_STREAMED_RHS_BYTES: usize = 128 << 10;
@@ -26,35 +28,32 @@ struct Budget {
     block_bytes: usize,
     /// The same output if the left operand is packed, when longer tasks save packing the right one again.
     max_packed_task_output_bytes: usize,
-    /// A tile's rows are spread over a whole group when they are packed as columns, and share the first-level cache.
-    column_group_tiles: usize,
-    /// A smaller left operand is assumed to be in cache.
-    min_streamed_lhs_bytes: usize,
+    /// Longer steps along the depth slow the tiles enough that a packed copy of the left operand pays.
+    max_cheap_step_bytes: usize,
 }
 
 /// CPUs with AVX-512 have at least 1 MiB of second-level cache for each core.
 const LARGE_CACHES: Budget = Budget {
     block_bytes: 2 * STRIP_BYTES,
     max_packed_task_output_bytes: MAX_TASK_OUTPUT_BYTES,
-    column_group_tiles: MAX_GROUP_TILES,
-    min_streamed_lhs_bytes: 5 << 18,
+    max_cheap_step_bytes: MAX_IN_PLACE_STEP_BYTES,
 };
 
 /// The others often have half as much.
 const SMALL_CACHES: Budget = Budget {
     block_bytes: STRIP_BYTES,
     max_packed_task_output_bytes: 4 * MAX_TASK_OUTPUT_BYTES,
-    column_group_tiles: MAX_GROUP_TILES / 2,
-    min_streamed_lhs_bytes: 1 << 19,
+    max_cheap_step_bytes: 128,
 };
 
+/// How the left operand reaches the tiles. A packed copy has its depth contiguous.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum LhsLayout {
+pub(super) enum LhsSupply {
     InPlace,
-    /// Converted, with the depth contiguous.
-    Rows,
-    /// With the rows of a group contiguous.
-    Columns,
+    /// Packed from a narrower type.
+    Converted,
+    /// Packed from an operand whose depth is not contiguous.
+    Transposed,
 }
 
 /// How the right operand reaches the tiles.
@@ -75,10 +74,12 @@ pub(super) struct Tiling {
     pub(super) panel_columns: usize,
     /// The most columns that a task has.
     pub(super) block_columns: usize,
+    /// Narrower tasks would spend too much of their time packing the left operand, unless they have as few rows.
+    pub(super) min_task_columns: usize,
     pub(super) max_task_rows: usize,
-    pub(super) group_tiles: usize,
-    pub(super) lhs_layout: LhsLayout,
-    pub(super) prefetches_lhs: bool,
+    pub(super) lhs_supply: LhsSupply,
+    /// Tasks that start before this column prefetch the left operand.
+    pub(super) lhs_prefetch_columns: usize,
     pub(super) rhs_supply: RhsSupply,
     pub(super) prefetches_rhs: bool,
 }
@@ -87,19 +88,28 @@ impl Tiling {
     pub(super) fn new(plan: &Plan) -> Self {
         let (lhs, rhs, element_bytes) = (&plan.lhs, &plan.rhs, plan.element_bytes);
         let budget = if plan.kernels.lanes * element_bytes == CACHE_LINE_BYTES { LARGE_CACHES } else { SMALL_CACHES };
-        let lhs_layout = if lhs.element_bytes == element_bytes && lhs.depth.step() <= MAX_IN_PLACE_STEP_BYTES {
-            LhsLayout::InPlace
+        let panel_columns = plan.kernels.lanes * plan.kernels.tile_vectors;
+        let is_wide = plan.columns >= MIN_PANELS_FOR_PACKED_LHS * panel_columns;
+        let max_step_bytes = if is_wide { budget.max_cheap_step_bytes } else { MAX_IN_PLACE_STEP_BYTES };
+        let lhs_supply = if lhs.element_bytes == element_bytes && lhs.depth.step() <= max_step_bytes {
+            LhsSupply::InPlace
         } else if lhs.is_contiguous(&lhs.depth) {
-            LhsLayout::Rows
+            LhsSupply::Converted
         } else {
-            LhsLayout::Columns
+            LhsSupply::Transposed
         };
-        let lhs_is_streamed = lhs.extent * lhs.element_bytes >= budget.min_streamed_lhs_bytes;
-        let prefetches_lhs = lhs_is_streamed
-            && match lhs_layout {
-                LhsLayout::Columns => lhs.is_contiguous(&lhs.outer),
-                _ => lhs.is_contiguous(&lhs.depth) && lhs.depth.is_one_run(),
-            };
+        let lhs_has_strips = match lhs_supply {
+            LhsSupply::Transposed => lhs.is_contiguous(&lhs.outer),
+            _ => lhs.is_contiguous(&lhs.depth) && lhs.depth.is_one_run(),
+        };
+        let lhs_prefetch_columns = if !lhs_has_strips || lhs.extent * lhs.element_bytes < MIN_STREAMED_LHS_BYTES {
+            0
+        } else if lhs_supply == LhsSupply::InPlace {
+            // Only the first block of columns finds it in memory, and prefetching for the others costs up to 6%.
+            1
+        } else {
+            plan.columns
+        };
 
         let is_addressable = rhs.is_matrix() && rhs.element_bytes == element_bytes && rhs.is_contiguous(&rhs.outer);
         let is_streamed = rhs.extent * rhs.element_bytes >= MIN_STREAMED_RHS_BYTES;
@@ -114,19 +124,19 @@ impl Tiling {
             RhsSupply::Packed
         };
 
-        let (block_bytes, max_task_output_bytes) = match lhs_layout {
-            LhsLayout::InPlace => (budget.block_bytes, MAX_TASK_OUTPUT_BYTES),
-            _ => (PACKED_LHS_BLOCK_BYTES, budget.max_packed_task_output_bytes),
+        let (min_task_panels, block_bytes, max_task_output_bytes) = match lhs_supply {
+            LhsSupply::InPlace => (0, budget.block_bytes, MAX_TASK_OUTPUT_BYTES),
+            _ => (MIN_PANELS_FOR_PACKED_LHS, PACKED_LHS_BLOCK_BYTES, budget.max_packed_task_output_bytes),
         };
         let block_columns =
             (block_bytes / element_bytes).min(plan.columns.next_multiple_of(STRIP_BYTES / element_bytes));
         Self {
-            panel_columns: plan.kernels.lanes * plan.kernels.tile_vectors,
+            panel_columns,
             block_columns,
+            min_task_columns: min_task_panels * panel_columns,
             max_task_rows: max_task_output_bytes / (block_columns * element_bytes),
-            group_tiles: if lhs_layout == LhsLayout::Columns { budget.column_group_tiles } else { MAX_GROUP_TILES },
-            lhs_layout,
-            prefetches_lhs,
+            lhs_supply,
+            lhs_prefetch_columns,
             rhs_supply,
             prefetches_rhs: is_streamed && rhs_supply != RhsSupply::Packed,
         }

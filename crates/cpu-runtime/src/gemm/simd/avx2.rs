@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{Kernels, Load, Vector, intrinsics, kernels};
+use super::{Kernels, Load, MAX_LANES, Vector, intrinsics, kernels};
 
 pub(super) fn detect() -> Option<&'static [Kernels; 2]> {
     let detected =
@@ -37,6 +37,20 @@ impl Vector for __m256 {
         fn interleave(self, other: Self) -> [Self; 2] {
             let (low, high) = (_mm256_unpacklo_ps(self, other), _mm256_unpackhi_ps(self, other));
             [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        }
+        fn transpose(square: &mut [Self; MAX_LANES]) {
+            // The two quarters off the diagonal change places. Then two perfect shuffles, which stay within the halves
+            // of a vector, transpose each quarter. It takes half the instructions of three whole shuffles.
+            for row in 0..4 {
+                let (top, bottom) = (square[row], square[row + 4]);
+                square[row] = _mm256_permute2f128_ps::<0x20>(top, bottom);
+                square[row + 4] = _mm256_permute2f128_ps::<0x31>(top, bottom);
+            }
+            for first in [0, 4, 0, 4] {
+                let [a, b, c, d] = [square[first], square[first + 1], square[first + 2], square[first + 3]];
+                (square[first], square[first + 1]) = (_mm256_unpacklo_ps(a, c), _mm256_unpackhi_ps(a, c));
+                (square[first + 2], square[first + 3]) = (_mm256_unpacklo_ps(b, d), _mm256_unpackhi_ps(b, d));
+            }
         }
     }
 }

@@ -13,7 +13,7 @@ use hlo_ir::ElementType;
 
 use super::matrix_vector::MatrixVector;
 use super::pack::Pack;
-use super::tile::{MAX_TILE_ROWS, Tile};
+use super::tile::{MAX_TILE_ROWS, TileRow};
 
 pub(super) const MAX_LANES: usize = 16;
 
@@ -29,6 +29,24 @@ pub(super) trait Vector: Load<Self::Scalar> {
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// Lanes taken from the two in turn: first from their low halves, then from their high halves.
     unsafe fn interleave(self, other: Self) -> [Self; 2];
+
+    /// Exchanges the lanes and the vectors of a square, which is the front of `square`.
+    #[inline(always)]
+    unsafe fn transpose(square: &mut [Self; MAX_LANES]) {
+        // As many perfect shuffles as an index has bits exchange the two indices.
+        macro_rules! shuffle_if_lanes_reach {
+            ($($lanes:literal),*) => {$(
+                if Self::LANES >= $lanes {
+                    let before = *square;
+                    for pair in 0..Self::LANES / 2 {
+                        // SAFETY: the caller vouches for the instruction set.
+                        [square[2 * pair], square[2 * pair + 1]] = unsafe { before[pair].interleave(before[pair + Self::LANES / 2]) };
+                    }
+                }
+            )*};
+        }
+        shuffle_if_lanes_reach!(2, 4, 8, 16);
+    }
 
     #[inline(always)]
     unsafe fn zero() -> Self {
@@ -103,7 +121,7 @@ pub(super) struct Readers {
     pub(super) dot_columns: unsafe fn(&MatrixVector),
 }
 
-pub(super) type TileFn = unsafe fn(&Tile<'_>);
+pub(super) type TileFn = unsafe fn(&TileRow<'_>);
 
 /// The kernels of one instruction set for one type of output.
 pub(super) struct Kernels {
@@ -124,9 +142,9 @@ macro_rules! kernels {
         use crate::gemm::{pack, tile};
 
         #[$enable]
-        unsafe fn multiply<const ROWS: usize, const VECTORS: usize>(tile: &tile::Tile<'_>) {
+        unsafe fn multiply<const ROWS: usize, const VECTORS: usize>(tiles: &tile::TileRow<'_>) {
             // SAFETY: the caller's promises are the same.
-            unsafe { tile::multiply::<$vector, ROWS, VECTORS, { $widths.len() }>(tile) }
+            unsafe { tile::multiply::<$vector, ROWS, VECTORS, { $widths.len() }>(tiles) }
         }
 
         Kernels {
