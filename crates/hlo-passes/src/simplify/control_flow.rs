@@ -45,7 +45,7 @@ impl Importer<'_, '_> {
         };
         let operands = varying(&initial);
         let shapes: Vec<Shape> = operands.iter().map(|&operand| self.graph[operand].shape.clone()).collect();
-        let mut import_scope = |computation: &Computation, results: &dyn Fn(&[InstrId]) -> Vec<InstrId>| {
+        let mut import_scope = |computation: &Computation, is_body: bool| {
             self.graph.open_loop_scope();
             let stand_in = |(index, shape): (usize, &Shape)| {
                 self.graph.add_unique(Op::GetTupleElement { index }, Operands::new(), shape.clone())
@@ -55,13 +55,14 @@ impl Importer<'_, '_> {
             if let Some((element, _)) = counter.as_ref().filter(|(_, range)| range.start >= 0) {
                 self.graph.never_negative.insert(argument.element(*element).array());
             }
-            let result = self.inline(computation, &[argument]);
-            self.graph.close_scope(carried, results(&result.leaves()))
+            let mut results = self.inline(computation, &[argument]).leaves();
+            if is_body {
+                let accumulate = |(&variable, next)| self.graph.accumulate_last(variable, next);
+                results = carried.iter().zip(varying(&results)).map(accumulate).collect();
+            }
+            self.graph.close_scope(carried, results)
         };
-        let control = Control::Loop {
-            condition: import_scope(condition, &<[InstrId]>::to_vec),
-            body: import_scope(body, &varying),
-        };
+        let control = Control::Loop { condition: import_scope(condition, false), body: import_scope(body, true) };
         let has_side_effect = condition_summary.has_side_effect || summary.has_side_effect;
         state(&self.add_control(control, operands.into(), Shape::tuple(shapes), has_side_effect))
     }

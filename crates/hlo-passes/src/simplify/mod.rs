@@ -6,6 +6,7 @@
 //!
 //! Afterwards no shape has a layout, and the state of a loop and the operand and result of a branch are flat tuples.
 
+mod accumulators;
 mod control_flow;
 mod elementwise;
 mod export;
