@@ -11,6 +11,9 @@ use faer::{Accum, Conj, Mat, MatMut, Par};
 use crate::scalar::Scalar;
 use crate::site::{Batch, Handler, expect_shapes, letter, nth_matrix, nth_matrix_mut};
 
+/// Smaller products cost faer more to dispatch than to compute.
+const MAX_UNBLOCKED_ORDER: usize = 12;
+
 pub(crate) fn trsm<T: Scalar>(site: &CallSite) -> Result<Handler, HandlerError> {
     let batch = Batch::of_operand(site, 1)?;
     let (on_right, is_unit) = (letter(site, "side", "LR")? == 'R', letter(site, "diag", "NU")? == 'U');
@@ -49,13 +52,19 @@ pub(crate) fn potrf<T: Scalar>(site: &CallSite) -> Result<Handler, HandlerError>
     Ok(Box::new(move |call| {
         let matrices = call.result_from_operand::<T>(0, 0)?;
         // On AVX2, faer's product into a triangle can write beyond it, and the other triangle must be kept.
-        let mut copy = Mat::<T>::zeros(order, order);
+        let mut copy = (order > MAX_UNBLOCKED_ORDER).then(|| Mat::<T>::zeros(order, order));
         for (index, info) in call.result::<i32>(1)?.iter_mut().enumerate() {
             let matrix = nth_matrix_mut(matrices, index, order, order);
             let mut matrix = if is_upper { matrix.transpose_mut() } else { matrix };
-            copy.copy_from(matrix.rb());
-            let outcome = cholesky(copy.as_mut());
-            matrix.copy_from_triangular_lower(copy.as_ref());
+            let outcome = match &mut copy {
+                None => cholesky_by_columns(matrix),
+                Some(copy) => {
+                    copy.copy_from(matrix.rb());
+                    let outcome = cholesky(copy.as_mut());
+                    matrix.copy_from_triangular_lower(copy.as_ref());
+                    outcome
+                }
+            };
             *info = outcome.err().map_or(0, |row| row as i32 + 1);
         }
         Ok(())
@@ -63,38 +72,43 @@ pub(crate) fn potrf<T: Scalar>(site: &CallSite) -> Result<Handler, HandlerError>
 }
 
 /// Factors the lower triangle in place. Fails with the first row whose pivot is not positive.
-fn cholesky<T: Scalar>(mut matrix: MatMut<'_, T>) -> Result<(), usize> {
-    match matrix.nrows() {
-        0 => Ok(()),
-        1 => {
-            let pivot = matrix[(0, 0)].widen().re;
-            if pivot > 0.0 {
-                matrix[(0, 0)] = T::of_real(pivot.sqrt());
-                Ok(())
-            } else {
-                Err(0)
-            }
-        }
-        order => {
-            use BlockStructure::{Rectangular, TriangularLower};
-            let half = order / 2;
-            let (mut l11, _, mut l21, mut rest) = matrix.split_at_mut(half, half);
-            cholesky(l11.rb_mut())?;
-            solve_lower_triangular_in_place_with_conj(l11.rb(), Conj::Yes, l21.rb_mut().transpose_mut(), Par::Seq);
-            matmul_with_conj(
-                rest.rb_mut(),
-                TriangularLower,
-                Accum::Add,
-                l21.rb(),
-                Rectangular,
-                Conj::No,
-                l21.rb().transpose(),
-                Rectangular,
-                Conj::Yes,
-                T::of_real(-1.0),
-                Par::Seq,
-            );
-            cholesky(rest).map_err(|row| half + row)
+fn cholesky<T: Scalar>(matrix: MatMut<'_, T>) -> Result<(), usize> {
+    use BlockStructure::{Rectangular, TriangularLower};
+    if matrix.nrows() <= MAX_UNBLOCKED_ORDER {
+        return cholesky_by_columns(matrix);
+    }
+    let half = matrix.nrows() / 2;
+    let (mut l11, _, mut l21, mut rest) = matrix.split_at_mut(half, half);
+    cholesky(l11.rb_mut())?;
+    solve_lower_triangular_in_place_with_conj(l11.rb(), Conj::Yes, l21.rb_mut().transpose_mut(), Par::Seq);
+    matmul_with_conj(
+        rest.rb_mut(),
+        TriangularLower,
+        Accum::Add,
+        l21.rb(),
+        Rectangular,
+        Conj::No,
+        l21.rb().transpose(),
+        Rectangular,
+        Conj::Yes,
+        T::of_real(-1.0),
+        Par::Seq,
+    );
+    cholesky(rest).map_err(|row| half + row)
+}
+
+fn cholesky_by_columns<T: Scalar>(mut matrix: MatMut<'_, T>) -> Result<(), usize> {
+    for column in 0..matrix.nrows() {
+        let reduced = |matrix: &MatMut<'_, T>, row: usize| {
+            let term = |earlier: usize| matrix[(row, earlier)] * matrix[(column, earlier)].conjugated();
+            (0..column).map(term).fold(matrix[(row, column)], |rest, term| rest - term)
+        };
+        let pivot = Some(reduced(&matrix, column).widen().re).filter(|&pivot| pivot > 0.0).ok_or(column)?;
+        let root = T::of_real(pivot.sqrt());
+        matrix[(column, column)] = root;
+        for row in column + 1..matrix.nrows() {
+            matrix[(row, column)] = reduced(&matrix, row).over(root);
         }
     }
+    Ok(())
 }
