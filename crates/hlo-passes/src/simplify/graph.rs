@@ -103,6 +103,12 @@ impl Graph {
         InstrId::new(self.nodes.len() - 1)
     }
 
+    /// The outermost scope in which a node with these operands can be. Open scopes are numbered from the outside in.
+    pub(super) fn scope_for(&self, operands: &[InstrId]) -> ScopeId {
+        let limit = self.scopes[self.current_scope()].hoist_limit;
+        operands.iter().map(|operand| self.scope_of[operand.index()]).fold(limit, usize::max)
+    }
+
     /// Adds a node as far out as its operands allow, unless an equal one is in sight.
     pub(super) fn add_shared(&mut self, op: Op, operands: Operands, shape: Shape) -> InstrId {
         let hash = FxBuildHasher.hash_one((&op, &operands, &shape));
@@ -113,10 +119,7 @@ impl Graph {
                 return known;
             }
         }
-        // Open scopes are numbered from the outside in.
-        let limit = self.scopes[self.current_scope()].hoist_limit;
-        let scope = operands.iter().map(|operand| self.scope_of[operand.index()]).fold(limit, usize::max);
-        let id = self.add_in(scope, op, operands, shape);
+        let id = self.add_in(self.scope_for(&operands), op, operands, shape);
         self.by_hash.insert(hash, id);
         id
     }

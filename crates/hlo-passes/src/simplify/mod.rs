@@ -8,6 +8,7 @@
 
 mod accumulators;
 mod control_flow;
+mod dots;
 mod elementwise;
 mod export;
 mod graph;

@@ -1,6 +1,6 @@
 //! Rules for the ops that move data, and for empty operands, which no later stage has to handle.
 
-use hlo_ir::{ArrayShape, Dims, Dot, ElementKind, ElementType, InstrId, Literal, Op, Operands, PadDim, SliceDim};
+use hlo_ir::{ArrayShape, Dims, ElementKind, ElementType, InstrId, Literal, Op, Operands, PadDim, SliceDim};
 
 use super::graph::Graph;
 
@@ -54,6 +54,7 @@ impl Graph {
                 Some(self.add(op.clone(), &pieces, shape.clone()))
             }
             Op::Dot(_) | Op::Convolution(_) if operands.iter().any(is_empty) => Some(self.zeros(shape)),
+            Op::Dot(dot) => self.with_long_rows(dot, operands, shape),
             Op::Gather(_) | Op::Fft { .. } if is_empty(&first) => Some(self.zeros(shape)),
             _ => None,
         }
@@ -116,20 +117,7 @@ impl Graph {
                 let permutation = permutation.iter().map(|&dim| first[dim]).collect();
                 Some(self.add(Op::Transpose { permutation }, &[inner.operands[0]], shape.clone()))
             }
-            // Swapping a dot's operands transposes its result for free.
-            Op::Dot(dot) => {
-                let (lhs, rhs) = (inner.operands[0], inner.operands[1]);
-                let (batch_end, lhs_end) = (dot.lhs_batch.len(), self[lhs].array().rank() - dot.lhs_contracting.len());
-                let swapped_order = (0..batch_end).chain(lhs_end..shape.rank()).chain(batch_end..lhs_end);
-                if !swapped_order.eq(permutation.iter().copied()) {
-                    return None;
-                }
-                let mut swapped = Dot::clone(dot);
-                std::mem::swap(&mut swapped.lhs_batch, &mut swapped.rhs_batch);
-                std::mem::swap(&mut swapped.lhs_contracting, &mut swapped.rhs_contracting);
-                swapped.precision.operands.reverse();
-                Some(self.add(Op::Dot(Box::new(swapped)), &[rhs, lhs], shape.clone()))
-            }
+            Op::Dot(_) => self.with_operands_swapped(operand, permutation, shape),
             _ => None,
         }
     }
