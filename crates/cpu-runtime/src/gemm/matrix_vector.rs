@@ -19,6 +19,7 @@ pub(super) const SCRATCH_BYTES: usize =
 const LINES_AT_ONCE: usize = 4;
 
 const PREFETCH_LEAD_BYTES: usize = 2048;
+const SHORT_LINES_AHEAD: usize = 32;
 
 /// A dot product has this many bytes of partial sums on every instruction set, so that all add in the same order.
 const PARTIAL_SUM_BYTES: usize = 64;
@@ -154,8 +155,39 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
         }
     }
 
+    /// Sums that go through memory wait longer for each other than a few vectors take to arrive.
+    #[inline(always)]
+    unsafe fn add_in_registers<V: Vector + Load<E>, E: Pod, const VECTORS: usize>(product: &MatrixVector) {
+        let &MatrixVector { vector, matrix, stride, depth, columns, output } = product;
+        // SAFETY: the caller's promises are the same.
+        unsafe {
+            let mut sums = [V::zero(); VECTORS];
+            for row in 0..depth {
+                let (from, factor) =
+                    (matrix.add(row * stride).cast::<E>(), V::splat(*vector.cast::<V::Scalar>().add(row)));
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    let from = from.add(index * V::LANES);
+                    prefetch(from.wrapping_byte_add(SHORT_LINES_AHEAD * stride).cast());
+                    let elements = match index + 1 < VECTORS {
+                        true => <V as Load<E>>::load(from),
+                        false => <V as Load<E>>::load_first(from, columns - index * V::LANES),
+                    };
+                    *sum = elements.mul_add(factor, *sum);
+                }
+            }
+            *output.cast() = sums;
+        }
+    }
+
     // SAFETY: the caller's promises are the same.
     unsafe {
+        match product.columns.div_ceil(V::LANES) {
+            1 => return add_in_registers::<V, E, 1>(product),
+            2 => return add_in_registers::<V, E, 2>(product),
+            3 => return add_in_registers::<V, E, 3>(product),
+            4 => return add_in_registers::<V, E, 4>(product),
+            _ => {}
+        }
         product.output.cast::<V>().write_bytes(0, product.columns.div_ceil(V::LANES));
         let groups = product.depth / LINES_AT_ONCE;
         for group in 0..groups {
