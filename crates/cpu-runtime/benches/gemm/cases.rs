@@ -138,7 +138,7 @@ pub(crate) fn all() -> Vec<Case> {
         cases.extend([[768, 768], [768, 3072], [3072, 768]].map(|[k, n]| Case::dot("nn", [m, k, n]).streamed()));
         cases.push(Case::dot("nt", [m, 768, 50257]).streamed());
     }
-    cases.push(Case::dot("nn", [1, 768, 3072]).of(BF16).streamed());
+    cases.extend([1, 8, 128].map(|m| Case::dot("nn", [m, 768, 3072]).of(BF16).streamed()));
     let plain = [[256, 1024, 1024], [256; 3], [64; 3], [16; 3], [16, 128, 1024], [16, 256, 1024], [256, 1024, 10]];
     let tall = [[6272, 8, 1], [6272, 192, 1], [6272, 36, 8], [6272, 192, 8], [6272, 8, 192], [6272, 192, 192]];
     cases.extend(plain.into_iter().chain(tall).map(|sizes| Case::dot("nn", sizes)));

@@ -3,6 +3,7 @@
 mod job;
 mod matrix_vector;
 mod pack;
+mod pairs;
 mod panels;
 mod plan;
 mod rows;

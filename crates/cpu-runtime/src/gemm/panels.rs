@@ -6,6 +6,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::pack::Pack;
+use super::pairs::{Join, Smallest};
 use super::plan::Plan;
 use super::tile::{STRIP_BYTES, STRIPS_AHEAD, Strips, prefetch_strip};
 use super::tiling::{RhsSupply, Tiling};
@@ -14,6 +15,9 @@ use crate::scratch::{carve, carved_bytes};
 
 /// A block that nobody prefetched is packed this much depth at a time, so that memory is read in whole rows.
 const COLD_SLICE_DEPTH: usize = 16;
+
+/// Pairs are packed as `f32` first, this much depth at a time, which stays in the first-level cache.
+const UNJOINED_DEPTH: usize = 32;
 
 /// A part of the right operand that is packed as a whole. It is in bounds.
 #[derive(Clone, PartialEq, Eq)]
@@ -27,6 +31,8 @@ pub(super) struct Block {
 struct PackedBlock {
     start: *mut u8,
     holds: Option<Block>,
+    /// Of its pairs.
+    smallest: Smallest,
 }
 
 /// The addresses of strips for a row of tiles to prefetch.
@@ -84,6 +90,7 @@ pub(super) struct Panels<'a> {
     tiling: &'a Tiling,
     current: PackedBlock,
     next: PackedBlock,
+    unjoined: *mut u8,
     /// The first column of the current block that is not read in place.
     first_packed: usize,
     ahead: Option<Ahead>,
@@ -95,17 +102,27 @@ pub(super) struct Panels<'a> {
 
 impl<'a> Panels<'a> {
     fn block_bytes(plan: &Plan, tiling: &Tiling) -> usize {
-        plan.block_depth * tiling.block_columns * plan.element_bytes
+        tiling.steps(plan.block_depth) * tiling.block_columns * plan.element_bytes
+    }
+
+    fn unjoined_bytes(plan: &Plan, tiling: &Tiling) -> usize {
+        tiling.pairs.map_or(0, |_| UNJOINED_DEPTH * tiling.panel_columns * plan.element_bytes)
     }
 
     pub(super) fn scratch_bytes(plan: &Plan, tiling: &Tiling) -> usize {
         let runs = |count| carved_bytes(count, size_of::<Run>());
-        2 * Self::block_bytes(plan, tiling) + runs(tiling.panel_columns) + runs(plan.block_depth)
+        2 * Self::block_bytes(plan, tiling)
+            + Self::unjoined_bytes(plan, tiling)
+            + runs(tiling.panel_columns)
+            + runs(plan.block_depth)
     }
 
     pub(super) fn new(plan: &'a Plan, tiling: &'a Tiling, scratch: &mut &'a mut [u8]) -> Self {
-        let mut block =
-            || PackedBlock { start: carve::<u8>(scratch, Self::block_bytes(plan, tiling)).as_mut_ptr(), holds: None };
+        let mut block = || PackedBlock {
+            start: carve::<u8>(scratch, Self::block_bytes(plan, tiling)).as_mut_ptr(),
+            holds: None,
+            smallest: Smallest::NONE,
+        };
         let (current, next) = (block(), block());
         let (lane_runs, line_runs) = (carve(scratch, tiling.panel_columns), carve(scratch, plan.block_depth));
         Self {
@@ -113,6 +130,7 @@ impl<'a> Panels<'a> {
             tiling,
             current,
             next,
+            unjoined: carve::<u8>(scratch, Self::unjoined_bytes(plan, tiling)).as_mut_ptr(),
             first_packed: 0,
             ahead: None,
             prefetched: SmallVec::new(),
@@ -137,6 +155,9 @@ impl<'a> Panels<'a> {
             }
         }
         let following = following.filter(|following| following != block && self.next.holds.as_ref() != Some(following));
+        if following.is_some() {
+            self.next.smallest = Smallest::NONE;
+        }
         self.ahead = following.map(|block| {
             let [along, across] = self.orient([block.columns.clone(), block.depth.clone()]);
             let bands = along.len().div_ceil(self.strip_length());
@@ -154,8 +175,10 @@ impl<'a> Panels<'a> {
             self.tiling.prefetches_rhs && rhs.is_contiguous(&rhs.outer) && columns.len() > self.tiling.panel_columns;
         let slice_depth = if is_sliced { COLD_SLICE_DEPTH } else { block.depth.len() };
         let mut start = block.depth.start;
+        self.current.smallest = Smallest::NONE;
         while start < block.depth.end {
-            self.pack(block, [columns.clone(), start..block.depth.end.min(start + slice_depth)], self.current.start);
+            let part = [columns.clone(), start..block.depth.end.min(start + slice_depth)];
+            self.current.smallest = self.pack(block, part, self.current.start).min(self.current.smallest);
             start += slice_depth;
         }
         self.current.holds = Some(block.clone());
@@ -170,9 +193,9 @@ impl<'a> Panels<'a> {
         STRIP_BYTES >> self.plan.rhs.element_bytes.trailing_zeros()
     }
 
-    /// Columns are packed in whole vectors.
+    /// Columns are packed in whole vectors, and the depth in whole steps.
     fn strip_multiple(&self) -> usize {
-        self.orient([self.plan.kernels.lanes, 1])[1]
+        self.orient([self.plan.kernels.lanes, 1 + usize::from(self.tiling.pairs.is_some())])[1]
     }
 
     fn line_bytes(&self) -> usize {
@@ -186,12 +209,18 @@ impl<'a> Panels<'a> {
     fn target(&self, start: *mut u8, block: &Block, [column, depth]: [usize; 2]) -> *mut u8 {
         let (column, depth) = (column - block.columns.start, depth - block.depth.start);
         let lane = column & (self.tiling.panel_columns - 1);
-        let element = (column - lane) * self.plan.block_depth + depth * self.tiling.panel_columns + lane;
+        let [step, steps] = [depth, self.plan.block_depth].map(|depth| self.tiling.steps(depth));
+        let element = (column - lane) * steps + step * self.tiling.panel_columns + lane;
         start.wrapping_add(element * self.plan.element_bytes)
     }
 
     fn panel_bytes(&self) -> usize {
-        self.plan.block_depth * self.line_bytes()
+        self.tiling.steps(self.plan.block_depth) * self.line_bytes()
+    }
+
+    /// Of the pairs of the current block.
+    pub(super) fn smallest(&self) -> Smallest {
+        self.current.smallest
     }
 
     /// The panel of the current block that starts at `column`, its step along the depth, and the distance to the next.
@@ -268,22 +297,38 @@ impl<'a> Panels<'a> {
 
     fn pack_ahead(&mut self, part: [Range<usize>; 2]) {
         let block = self.ahead.as_ref().expect("parts come from the following block").block.clone();
-        self.pack(&block, part, self.next.start);
+        self.next.smallest = self.pack(&block, part, self.next.start).min(self.next.smallest);
     }
 
-    fn pack(&mut self, block: &Block, [columns, depth]: [Range<usize>; 2], packed: *mut u8) {
-        let (rhs, target_stride, panel_columns) = (&self.plan.rhs, self.line_bytes(), self.tiling.panel_columns);
-        let mut start = columns.start;
+    fn pack(&mut self, block: &Block, [columns, depth]: [Range<usize>; 2], packed: *mut u8) -> Smallest {
+        let (stride, panel_columns) = (self.line_bytes(), self.tiling.panel_columns);
+        let (mut start, mut smallest) = (columns.start, Smallest::NONE);
         while start < columns.end {
             let end = columns.end.min(start + panel_columns - ((start - block.columns.start) & (panel_columns - 1)));
-            let target = self.target(packed, block, [start, depth.start]);
-            let (lanes, lines) =
-                (rhs.outer.runs(start..end, self.lane_runs), rhs.depth.runs(depth.clone(), self.line_runs));
-            // SAFETY: the ranges are part of a block, which is in bounds and fits in a `PackedBlock`.
-            unsafe {
-                (rhs.readers.pack)(&Pack { source: block.source, lanes, lines, target, target_stride, may_pad: true })
-            };
+            if let Some(pairs) = self.tiling.pairs {
+                for first in depth.clone().step_by(UNJOINED_DEPTH) {
+                    let (lines, lanes) = (UNJOINED_DEPTH.min(depth.end - first), end - start);
+                    let (source, target) = (self.unjoined, self.target(packed, block, [start, first]));
+                    self.pack_lines(block, [start..end, first..first + lines], source);
+                    // SAFETY: these lines were just packed, and their pairs are part of a `PackedBlock`.
+                    smallest =
+                        unsafe { (pairs.join_lines)(&Join { source, target, stride, lines, lanes }) }.min(smallest);
+                }
+            } else {
+                self.pack_lines(block, [start..end, depth.clone()], self.target(packed, block, [start, depth.start]));
+            }
             start = end;
         }
+        smallest
+    }
+
+    #[inline]
+    fn pack_lines(&mut self, block: &Block, [columns, depth]: [Range<usize>; 2], target: *mut u8) {
+        let (rhs, target_stride) = (&self.plan.rhs, self.line_bytes());
+        let (lanes, lines) = (rhs.outer.runs(columns, self.lane_runs), rhs.depth.runs(depth, self.line_runs));
+        // SAFETY: the ranges are part of a block, which is in bounds, and of one panel, for which `target` has room.
+        unsafe {
+            (rhs.readers.pack)(&Pack { source: block.source, lanes, lines, target, target_stride, may_pad: true })
+        };
     }
 }

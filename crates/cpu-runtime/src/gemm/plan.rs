@@ -43,6 +43,7 @@ pub(super) struct Operand {
     /// The rows or the columns.
     pub(super) outer: Walk,
     pub(super) depth: Walk,
+    pub(super) element_type: ElementType,
     pub(super) element_bytes: usize,
     /// One more than the index of the last element that is read.
     pub(super) extent: usize,
@@ -65,7 +66,8 @@ impl Operand {
         let element_bytes = element_type.size_bytes();
         checked_product([extent, element_bytes])?;
         let walk = |axes: &[Axis]| Walk::new(axes.iter().map(|axis| (axis.size, stride(axis))), element_bytes);
-        Ok(Self { batch: walk(batch), outer: walk(outer), depth: walk(depth), element_bytes, extent, readers })
+        let [batch, outer, depth] = [batch, outer, depth].map(walk);
+        Ok(Self { batch, outer, depth, element_type, element_bytes, extent, readers })
     }
 
     pub(super) fn is_contiguous(&self, walk: &Walk) -> bool {

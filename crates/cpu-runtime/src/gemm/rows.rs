@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::ptr;
 
 use super::pack::Pack;
+use super::pairs::{Join, PairKernels, Smallest};
 use super::panels::Upcoming;
 use super::plan::Plan;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
@@ -90,6 +91,16 @@ impl<'a> Rows<'a> {
                 *start = source.wrapping_add(run.offset + row * rows.step);
             }
         }
+    }
+
+    /// Joins the depth of the current group into pairs.
+    ///
+    /// # Safety
+    /// The group was packed with so many rows and so much depth.
+    pub(super) unsafe fn join(&mut self, pairs: &PairKernels, rows: usize, depth: usize) -> Smallest {
+        let (target, stride) = (self.packed, Self::packed_row_bytes(self.plan));
+        // SAFETY: a packed row has room for whole vectors.
+        unsafe { (pairs.join_lanes)(&Join { source: target, target, stride, lines: rows, lanes: depth }) }
     }
 
     /// Asks for the part of later rows that is to arrive while `tile` multiplies.

@@ -213,7 +213,8 @@ impl Problem {
 
 fn types() -> impl Strategy<Value = [ElementType; 3]> {
     let narrow = || prop::sample::select(&[F32, BF16, F16][..]);
-    prop_oneof![2 => Just([F32; 3]), 1 => Just([F64; 3]), 2 => (narrow(), narrow()).prop_map(|(lhs, rhs)| [lhs, rhs, F32])]
+    let mixed = (narrow(), narrow()).prop_map(|(lhs, rhs)| [lhs, rhs, F32]);
+    prop_oneof![2 => Just([F32; 3]), 1 => Just([F64; 3]), 1 => Just([BF16, BF16, F32]), 2 => mixed]
 }
 
 fn sizes() -> impl Strategy<Value = Sizes> {
@@ -261,10 +262,31 @@ fn transposed_left_operands_are_packed_in_groups() {
 }
 
 #[test]
+fn bf16_products_keep_subnormals() {
+    // Normal operands with subnormal products, a subnormal operand, small normal sums, and products that round to -0.
+    for (seed, exponents) in [[-64, -64], [-130, 20], [20, -130], [-40, -40], [-90, -90]].into_iter().enumerate() {
+        let mut problem = Problem::new(&[vec![], vec![100], vec![70], vec![33]], [BF16, BF16, F32], seed as u64);
+        for ((bytes, values), exponent) in problem.operands.iter_mut().zip(exponents) {
+            let scaled: Vec<bf16> = values.iter().map(|value| bf16::from_f64(value * 2f64.powi(exponent))).collect();
+            *bytes = bytemuck::cast_slice(&scaled).to_vec();
+            *values = scaled.into_iter().map(f64::from).collect();
+        }
+        let (output, reference) = (problem.run(InstructionSet::best(), false, &pool(2)), problem.reference());
+        for (actual, (expected, magnitude)) in output.iter().zip(reference) {
+            let last_place = (magnitude * f64::from(f32::EPSILON)).max(f32::from_bits(1).into());
+            assert!((actual - expected).abs() <= 33.0 * last_place, "{actual} for {expected} at {exponents:?}");
+        }
+        let plain = InstructionSet::available().last().unwrap();
+        let bits = |set| problem.run(set, true, &pool(1)).into_iter().map(f64::to_bits).collect::<Vec<_>>();
+        assert!(bits(InstructionSet::best()) == bits(plain), "{exponents:?}");
+    }
+}
+
+#[test]
 fn large_operands_are_streamed_and_divided() {
     let sizes = [[1, 30, 330, 410], [1, 550, 70, 600], [2, 1, 4200, 100], [1, 9, 520, 400], [2, 700, 5, 480]];
-    let types = [[F32; 3], [F64; 3], [F32; 3], [F16, BF16, F32]];
-    for seed in 0..20 {
-        Problem::new(&sizes[seed % 5].map(|size| vec![size]), types[seed % 4], seed as u64).check(WORST_CASE);
+    let types = [[F32; 3], [F64; 3], [F32; 3], [F16, BF16, F32], [BF16, BF16, F32], [BF16, BF16, F32]];
+    for seed in 0..30 {
+        Problem::new(&sizes[seed % 5].map(|size| vec![size]), types[seed % 6], seed as u64).check(WORST_CASE);
     }
 }

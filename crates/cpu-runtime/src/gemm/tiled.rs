@@ -92,7 +92,7 @@ unsafe fn transpose_output(plan: &Plan, task: &Task, rows: Range<usize>, staged:
 impl Worker<'_> {
     unsafe fn multiply_block(&mut self, task: &Task, block: &Block, following: Option<Block>) {
         let (plan, tiling) = (self.job.plan, self.tiling);
-        let (element_bytes, lanes, steps) = (plan.element_bytes, plan.kernels.lanes, block.depth.len());
+        let (element_bytes, lanes, steps) = (plan.element_bytes, plan.kernels.lanes, tiling.steps(block.depth.len()));
         let (output, output_stride) = if plan.stages_output() {
             (self.staged_output, tiling.block_columns * element_bytes)
         } else {
@@ -109,7 +109,12 @@ impl Worker<'_> {
         for first_tile in (0..tiles.count).step_by(GROUP_TILES) {
             let group = tiles.rows(first_tile, GROUP_TILES);
             // SAFETY: the rows and the depth are the task's.
-            unsafe { self.rows.locate(task.lhs, group.clone(), lhs_depth) };
+            let kernels = unsafe {
+                self.rows.locate(task.lhs, group.clone(), lhs_depth);
+                tiling.pairs.map_or(plan.kernels, |pairs| {
+                    pairs.for_operands(self.rows.join(pairs, group.len(), block.depth.len()), self.panels.smallest())
+                })
+            };
             for tile in first_tile..tiles.count.min(first_tile + GROUP_TILES) {
                 let rows = tiles.rows(tile, 1);
                 if block.columns.start < tiling.lhs_prefetch_columns {
@@ -126,7 +131,7 @@ impl Worker<'_> {
                     let (rhs, rhs_step, panel_stride) = self.panels.panel(block, column);
                     // SAFETY: the tiles are part of the task, and their panels were packed or are whole vectors in place.
                     unsafe {
-                        plan.kernels.tiles[rows.len() - 1][vectors - 1](&TileRow {
+                        kernels.tiles[rows.len() - 1][vectors - 1](&TileRow {
                             lhs_rows: &self.rows.starts[rows.start - group.start..],
                             depth,
                             tiles: panels,

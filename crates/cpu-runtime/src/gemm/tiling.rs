@@ -1,5 +1,8 @@
 //! The choices of the general product that affect its speed alone. The constants come from the `gemm` benchmark.
 
+use hlo_ir::ElementType;
+
+use super::pairs::PairKernels;
 use super::plan::Plan;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
 
@@ -17,6 +20,9 @@ const MIN_STREAMED_RHS_BYTES: usize = 128 << 10;
 
 /// With so few tiles to use it, a packed copy of the right operand does not pay.
 const MAX_ROWS_FOR_RHS_IN_PLACE: usize = 3 * MAX_TILE_ROWS;
+
+/// With fewer, joining the right operand into pairs costs more than the multiplications that it saves.
+const MIN_ROWS_FOR_PAIRS: usize = 8;
 
 /// A packed left operand is packed again for each block, so its blocks are wide.
 const PACKED_LHS_BLOCK_BYTES: usize = 4 * STRIP_BYTES;
@@ -82,6 +88,8 @@ pub(super) struct Tiling {
     pub(super) lhs_prefetch_columns: usize,
     pub(super) rhs_supply: RhsSupply,
     pub(super) prefetches_rhs: bool,
+    /// If there are any, both operands are packed as pairs along the depth.
+    pub(super) pairs: Option<&'static PairKernels>,
 }
 
 impl Tiling {
@@ -130,7 +138,10 @@ impl Tiling {
         };
         let block_columns =
             (block_bytes / element_bytes).min(plan.columns.next_multiple_of(STRIP_BYTES / element_bytes));
+        let suits_pairs =
+            [lhs.element_type, rhs.element_type] == [ElementType::BF16; 2] && plan.rows >= MIN_ROWS_FOR_PAIRS;
         Self {
+            pairs: plan.kernels.pairs().filter(|_| suits_pairs),
             panel_columns,
             block_columns,
             min_task_columns: min_task_panels * panel_columns,
@@ -140,5 +151,11 @@ impl Tiling {
             rhs_supply,
             prefetches_rhs: is_streamed && rhs_supply != RhsSupply::Packed,
         }
+    }
+
+    /// The steps that a tile takes through so much depth.
+    #[inline]
+    pub(super) fn steps(&self, depth: usize) -> usize {
+        if self.pairs.is_some() { depth.div_ceil(2) } else { depth }
     }
 }

@@ -6,6 +6,8 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "aarch64")]
 mod neon;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
 mod plain;
 
 use bytemuck::{Pod, Zeroable};
@@ -13,6 +15,7 @@ use hlo_ir::ElementType;
 
 use super::matrix_vector::MatrixVector;
 use super::pack::Pack;
+use super::pairs::PairKernels;
 use super::tile::{MAX_TILE_ROWS, TileRow};
 
 pub(super) const MAX_LANES: usize = 16;
@@ -137,9 +140,8 @@ pub(super) struct Kernels {
 /// Compiles the kernels for a vector type, with the attribute that enables its instructions.
 macro_rules! kernels {
     (#[$enable:meta] $vector:ty, tile_vectors: $widths:tt, reads: [$($name:ident: $element:ty),*]) => {{
-        use crate::gemm::matrix_vector::{self, MatrixVector};
-        use crate::gemm::simd::{Kernels, Readers, Vector, kernels};
-        use crate::gemm::{pack, tile};
+        use crate::gemm::simd::{Kernels, Vector, kernels};
+        use crate::gemm::tile;
 
         #[$enable]
         unsafe fn multiply<const ROWS: usize, const VECTORS: usize>(tiles: &tile::TileRow<'_>) {
@@ -160,14 +162,18 @@ macro_rules! kernels {
             ],
             readers: &[$((
                 hlo_ir::ElementType::$name,
-                Readers {
-                    pack: kernels!(@reader #[$enable] pack::pack::<$vector, $element>, pack::Pack<'_>),
-                    sum_scaled_rows: kernels!(
-                        @reader #[$enable] matrix_vector::sum_scaled_rows::<$vector, $element>, MatrixVector
-                    ),
-                    dot_columns: kernels!(
-                        @reader #[$enable] matrix_vector::dot_columns::<$vector, $element>, MatrixVector
-                    ),
+                {
+                    use crate::gemm::matrix_vector::{self, MatrixVector};
+                    use crate::gemm::{pack, simd::Readers};
+                    Readers {
+                        pack: kernels!(@reader #[$enable] pack::pack::<$vector, $element>, pack::Pack<'_>),
+                        sum_scaled_rows: kernels!(
+                            @reader #[$enable] matrix_vector::sum_scaled_rows::<$vector, $element>, MatrixVector
+                        ),
+                        dot_columns: kernels!(
+                            @reader #[$enable] matrix_vector::dot_columns::<$vector, $element>, MatrixVector
+                        ),
+                    }
                 },
             )),*],
         }
@@ -192,6 +198,17 @@ pub(crate) struct InstructionSet {
     fastest: &'static [Kernels; 2],
     /// With multiplications and additions that are fused, at any cost.
     fused: &'static [Kernels; 2],
+}
+
+impl Kernels {
+    /// The kernels for pairs of `bf16` whose panels are laid out like these, if this CPU has any.
+    pub(super) fn pairs(&self) -> Option<&'static PairKernels> {
+        #[cfg(target_arch = "x86_64")]
+        let pairs = pairs::detect();
+        #[cfg(not(target_arch = "x86_64"))]
+        let pairs: Option<&PairKernels> = None;
+        pairs.filter(|pairs| (pairs.exact.lanes, pairs.exact.tile_vectors) == (self.lanes, self.tile_vectors))
+    }
 }
 
 impl InstructionSet {
