@@ -35,9 +35,17 @@ fn overflow_limit(x: Value<'_>) -> f64 {
     by_type(x, 90.0, 711.0)
 }
 
+/// `exp(r)` times two to the `exponent`.
+fn scaled_polynomial(r: Value<'_>, exponent: i64) -> Value<'_> {
+    horner(r, &numbers(r, EXP).iter().map(|&coefficient| coefficient * two_to(exponent)).collect::<Vec<_>>())
+}
+
 pub(crate) fn exp(x: Value<'_>) -> Value<'_> {
-    let (k, r) = reduce(clamp_argument(x), 2 * exponent_bias(x));
-    scale(polynomial(r, EXP), k)
+    // With so much of the scale in the polynomial, a factor is zero where the result is. The masked scores of a softmax
+    // then do not underflow, which processors are slow at.
+    let lead = by_type(x, 102.0, 969.0) as i64;
+    let (k, r) = reduce(clamp_argument(x), 2 * exponent_bias(x) - lead);
+    scale(scaled_polynomial(r, lead), k)
 }
 
 /// `exp(x) / 2` for `x >= 0`.
@@ -64,7 +72,6 @@ pub(crate) fn logistic(x: Value<'_>) -> Value<'_> {
     // The exponential need not be large, so one factor reaches the subnormals if the polynomial is scaled down.
     let headroom: i64 = 64;
     let (k, r) = reduce(clamp(x, underflow_limit(x), 40.0), exponent_bias(x) + headroom);
-    let scaled: Vec<f64> = numbers(x, EXP).iter().map(|&coefficient| coefficient * two_to(-headroom)).collect();
-    let exponential = horner(r, &scaled) * from_exponent(k.bits);
+    let exponential = scaled_polynomial(r, -headroom) * from_exponent(k.bits);
     exponential / (exponential + 1.0)
 }
