@@ -3,6 +3,7 @@
 use std::f64::consts::PI;
 
 use executable::{CallSite, HandlerError};
+use hlo_ir::ElementType;
 
 use crate::site::{Handler, expect_shapes};
 
@@ -15,6 +16,10 @@ pub(crate) fn map(site: &CallSite, function: fn(f64) -> f64) -> Result<Handler, 
         return Err(format!("operand 0 is {}, expected a float type", shape[0]).into());
     }
     Ok(Box::new(move |call| {
+        if element_type == ElementType::F32 {
+            call.result_from_operand::<f32>(0, 0)?.iter_mut().for_each(|x| *x = function(f64::from(*x)) as f32);
+            return Ok(());
+        }
         let result = call.result_bytes(0)?;
         // An aliased operand is already there.
         if let Ok(operand) = call.operand_bytes(0) {
