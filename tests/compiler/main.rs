@@ -3,6 +3,7 @@
 mod builder;
 mod cluster;
 mod collectives;
+mod contractions;
 mod determinism;
 mod embedding;
 mod expander_regressions;

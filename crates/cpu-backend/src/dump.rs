@@ -25,15 +25,19 @@ fn write_thunks(text: &mut String, thunks: &[Thunk], depth: usize) -> std::fmt::
             }
             ThunkKind::Copy { from, to } => writeln!(text, "copy {} -> {}", slices(&[*from]), slices(&[*to]))?,
             ThunkKind::Contraction(gemm) => {
-                let axes = [&gemm.batch, &gemm.rows, &gemm.columns, &gemm.depth].map(|axes| {
+                let starts = gemm.starts.iter().map(|start| start.axis).collect();
+                let axes = [&gemm.batch, &gemm.rows, &gemm.columns, &gemm.depth, &starts].map(|axes| {
                     axes.iter()
                         .map(|axis| format!("{}({},{})", axis.size, axis.lhs_stride, axis.rhs_stride))
                         .collect::<Vec<_>>()
                         .join(" ")
                 });
-                let ([batch, rows, columns, depth], epilogue) =
+                let ([batch, rows, columns, depth, starts], epilogue) =
                     (axes, gemm.epilogue.as_ref().map(call).unwrap_or_default());
-                writeln!(text, "gemm batch [{batch}] rows [{rows}] columns [{columns}] depth [{depth}] {epilogue}")?;
+                writeln!(
+                    text,
+                    "gemm batch [{batch}] rows [{rows}] columns [{columns}] depth [{depth}] starts [{starts}] {epilogue}"
+                )?;
             }
             ThunkKind::While { condition, body, .. } => {
                 writeln!(text, "while")?;

@@ -147,6 +147,15 @@ pub struct Axis {
     pub rhs_stride: usize,
 }
 
+/// An axis of a contraction of which one position is used, chosen at run time as by a `dynamic-slice`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Start {
+    pub axis: Axis,
+    /// An integer of at least 8 bits, which is clamped to the axis.
+    pub index: Slice,
+    pub index_type: ElementType,
+}
+
 /// A dot or a convolution: `output[batch, row, column] = Σ lhs[batch, row, depth] * rhs[batch, depth, column]`.
 ///
 /// Each of the four indices is a list of axes, outermost first, none of size zero; an empty list has one position.
@@ -158,6 +167,7 @@ pub struct Contraction {
     pub rows: Vec<Axis>,
     pub columns: Vec<Axis>,
     pub depth: Vec<Axis>,
+    pub starts: Vec<Start>,
     pub lhs: Slice,
     /// `bf16`, `f16` or `f32` for an `f32` output; `f64` for an `f64` output. The same goes for `rhs_type`.
     pub lhs_type: ElementType,

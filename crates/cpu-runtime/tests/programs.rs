@@ -136,6 +136,7 @@ fn damaged_programs_are_refused() {
             rows,
             columns,
             depth,
+            starts: vec![],
             lhs: input,
             lhs_type: F32,
             rhs: input,
@@ -148,6 +149,9 @@ fn damaged_programs_are_refused() {
         damage(&mut contraction);
         ThunkKind::Contraction(Box::new(contraction))
     };
+    fn start(size: usize, index_type: ElementType) -> Start {
+        Start { axis: Axis { size, lhs_stride: 0, rhs_stride: 2 }, index: slice(Temp, 4), index_type }
+    }
     let sort = |length, element_bytes, key| {
         let order =
             SortOrder::Keys(vec![SortKey { input: key, encoding: KeyEncoding::NanLast(F32), descending: false }]);
@@ -192,6 +196,10 @@ fn damaged_programs_are_refused() {
         (dot(|dot| dot.rows[0].rhs_stride = 1), "row axis"),
         (dot(|dot| dot.lhs_type = F64), "operand of f64"),
         (dot(|dot| dot.lhs = dot.output), "overlap"),
+        (dot(|dot| dot.starts.push(start(2, ElementType::S32))), "needs 72 bytes"),
+        (dot(|dot| dot.starts.push(start(0, ElementType::S32))), "empty"),
+        (dot(|dot| dot.starts.push(start(1, ElementType::S64))), "needs 8 bytes"),
+        (dot(|dot| dot.starts.push(start(1, F32))), "cannot be of type f32"),
         (sort(17, 4, 0), "needs 68 bytes"),
         (sort(16, 3, 0), "3 bytes"),
         (sort(16, 2, 0), "ordered as f32"),

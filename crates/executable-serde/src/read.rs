@@ -2,7 +2,7 @@
 
 use cpu_runtime::program::{
     Allocation, Axis, Collective, Contraction, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program, Slice,
-    Sort, SortInput, SortKey, SortOrder, SortOutput, Thunk, ThunkKind, TopK,
+    Sort, SortInput, SortKey, SortOrder, SortOutput, Start, Thunk, ThunkKind, TopK,
 };
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
@@ -170,11 +170,16 @@ fn contraction(thunk: wire::Contraction) -> Result<Contraction> {
     };
     let [batch, rows, columns, depth] =
         [thunk.batch, thunk.rows, thunk.columns, thunk.depth].map(|axes| axes.into_iter().map(axis).collect());
+    let start = |start: wire::contraction::Start| {
+        let (index, index_type) = (slice(start.index)?, element_type(&start.index_type)?);
+        Ok(Start { axis: axis(required(start.axis, "start's axis")?), index, index_type })
+    };
     Ok(Contraction {
         batch,
         rows,
         columns,
         depth,
+        starts: each(thunk.starts, start)?,
         lhs: slice(thunk.lhs)?,
         lhs_type: element_type(&thunk.lhs_type)?,
         rhs: slice(thunk.rhs)?,

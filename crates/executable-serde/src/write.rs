@@ -2,7 +2,7 @@
 
 use cpu_runtime::program::{
     Allocation, Axis, Collective, Contraction, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program, Slice,
-    Sort, SortInput, SortKey, SortOrder, SortOutput, Thunk, ThunkKind, TopK,
+    Sort, SortInput, SortKey, SortOrder, SortOutput, Start, Thunk, ThunkKind, TopK,
 };
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::{ArrayShape, FftType};
@@ -142,6 +142,7 @@ fn contraction(thunk: &Contraction) -> Kind {
         rows,
         columns,
         depth,
+        starts,
         lhs,
         lhs_type,
         rhs,
@@ -157,11 +158,17 @@ fn contraction(thunk: &Contraction) -> Kind {
         rhs_stride: rhs_stride as u64,
     };
     let [batch, rows, columns, depth] = [batch, rows, columns, depth].map(|axes| axes.iter().map(axis).collect());
+    let start = |Start { axis: along, index, index_type }: &_| wire::contraction::Start {
+        axis: Some(axis(along)),
+        index: Some(slice(index)),
+        index_type: index_type.name().into(),
+    };
     Kind::Contraction(wire::Contraction {
         batch,
         rows,
         columns,
         depth,
+        starts: starts.iter().map(start).collect(),
         lhs: Some(slice(lhs)),
         lhs_type: lhs_type.name().into(),
         rhs: Some(slice(rhs)),

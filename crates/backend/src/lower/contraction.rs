@@ -1,7 +1,7 @@
 //! A dot or convolution as the strides of a matrix product.
 
 use cpu_runtime::program::Axis;
-use hlo_indexing::{Index, Variable};
+use hlo_indexing::{Atom, Index, Variable};
 use hlo_ir::{ComputationId, ElementType, Op};
 use kernel_ir::formula::{self, Expression, Formula, Layout, NodeId};
 
@@ -22,6 +22,8 @@ pub struct Product {
     pub rows: Vec<Axis>,
     pub columns: Vec<Axis>,
     pub depth: Vec<Axis>,
+    /// Axes of which one position is used, and the integer that chooses it. Fusion leaves them for the CPU only.
+    pub starts: Vec<(Axis, Factor)>,
     pub factors: [Factor; 2],
     pub sum_type: ElementType,
 }
@@ -48,15 +50,26 @@ impl Product {
         };
         let (columns, rows) = (take_trailing(|axis| axis.lhs_stride == 0), take_trailing(|axis| axis.rhs_stride == 0));
         let depth = sum.variables.iter().map(axis).collect();
-        let factors = factors.map(|(argument, index, element_type)| {
+        let locate = |(argument, index, element_type): (usize, &Index, ElementType)| {
             let binding = bound.reads[argument];
             let offset_bytes = binding.offset_bytes + index.constant() as usize * element_type.size_bytes();
             let whole_bytes = site.computation[site.instruction.operands[binding.array]].array().size_bytes();
             let part =
                 Part { value: site.operand(binding.array), offset_bytes, size_bytes: whole_bytes - offset_bytes };
             Factor { part, element_type }
-        });
-        Ok(Self { batch, rows, columns, depth, factors, sum_type: site.instruction.array().element_type() })
+        };
+        let mut starts = Vec::new();
+        for (side, (_, index, _)) in factors.iter().enumerate() {
+            for (atom, stride) in index.terms() {
+                let &Atom::Symbol { key, max, .. } = atom else { continue };
+                let start = factor(formula, NodeId(key)).filter(|(_, index, _)| index.terms().is_empty());
+                let [lhs_stride, rhs_stride] = [0, 1].map(|moved| if moved == side { *stride as usize } else { 0 });
+                let axis = Axis { size: max as usize + 1, lhs_stride, rhs_stride };
+                starts.push((axis, locate(start.ok_or_else(unsupported)?)));
+            }
+        }
+        let factors = factors.map(locate);
+        Ok(Self { batch, rows, columns, depth, starts, factors, sum_type: site.instruction.array().element_type() })
     }
 }
 
@@ -64,7 +77,9 @@ impl Product {
 fn factor(formula: &Formula, id: NodeId) -> Option<(usize, &Index, ElementType)> {
     match &formula[id].expression {
         Expression::Load { argument, index } => {
-            index.is_affine().then_some((*argument, index, formula[id].element_type))
+            let has_strides =
+                index.terms().iter().all(|term| matches!(term.0, Atom::Variable(_) | Atom::Symbol { .. }));
+            has_strides.then_some((*argument, index, formula[id].element_type))
         }
         Expression::Apply { op: Op::Convert, operands } => factor(formula, operands[0]),
         _ => None,

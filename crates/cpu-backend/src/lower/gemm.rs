@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use backend::lower::{Product, Site, Template, slice_of, updated_operand};
+use backend::lower::{Factor, Product, Site, Template, slice_of, updated_operand};
 use buffer_plan::{Step, ValueId, Write};
-use cpu_runtime::program::{Contraction, ThunkKind};
+use cpu_runtime::program::{Contraction, Start, ThunkKind};
 use hlo_ir::{ComputationId, FusionKind, InstrId, Op};
 use kernel_ir::formula::{self, Expression, Layout};
 
@@ -110,14 +110,21 @@ impl Lowerer {
 fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, writes: Vec<Write>) -> Step<Work> {
     let of_epilogue =
         epilogue.iter().flat_map(|launch| &launch.reads).map(|part| part.value).filter(|&value| value != output);
-    let reads = product.factors.iter().map(|factor| factor.part.value).chain(of_epilogue).collect();
+    let operands = product.factors.iter().chain(product.starts.iter().map(|start| &start.1));
+    let reads = operands.map(|operand| operand.part.value).chain(of_epilogue).collect();
     let work = Work::Runtime(Box::new(move |placement, kernels| {
-        let Product { batch, rows, columns, depth, factors: [lhs, rhs], sum_type } = product.clone();
+        let Product { batch, rows, columns, depth, starts, factors: [lhs, rhs], sum_type } = product.clone();
+        let start = |(axis, Factor { part, element_type })| Start {
+            axis,
+            index: part.slice(placement),
+            index_type: element_type,
+        };
         ThunkKind::Contraction(Box::new(Contraction {
             batch,
             rows,
             columns,
             depth,
+            starts: starts.into_iter().map(start).collect(),
             lhs: lhs.part.slice(placement),
             lhs_type: lhs.element_type,
             rhs: rhs.part.slice(placement),

@@ -111,6 +111,7 @@ impl Case {
             rows,
             columns,
             depth,
+            starts: vec![],
             lhs: slice(Allocation::Parameter(0), lhs.shape()),
             lhs_type: self.operand_type,
             rhs: slice(Allocation::Parameter(1), rhs.shape()),

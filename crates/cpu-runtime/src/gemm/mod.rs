@@ -8,6 +8,7 @@ mod panels;
 mod plan;
 mod rows;
 mod simd;
+mod start;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -18,13 +19,14 @@ mod walk;
 use self::job::Job;
 use self::plan::{Method, Plan};
 pub(crate) use self::simd::InstructionSet;
+use self::start::BoundStart;
 use self::tiling::Tiling;
 use crate::addresses::{Access, Address, Addresses, Binder, BoundKernel, require_disjoint};
 use crate::error::Invalid;
 use crate::program::Contraction;
 use crate::scratch::ScratchSize;
 use crate::steps::Routine;
-use crate::team::{Tasks, Team};
+use crate::team::{Pointer, Tasks, Team};
 
 /// About three microseconds of work, in vector multiply-adds.
 const MIN_PARALLEL_OPERATIONS: usize = 20_000;
@@ -38,6 +40,7 @@ pub(crate) struct ContractionStep {
     is_parallel: bool,
     lhs: Address,
     rhs: Address,
+    starts: Vec<BoundStart>,
     output: Address,
     epilogue: Option<BoundKernel>,
 }
@@ -58,6 +61,11 @@ impl ContractionStep {
             is_parallel: vectors.saturating_mul(plan.depth) >= MIN_PARALLEL_OPERATIONS,
             lhs: binder.array(lhs, Access::Read, plan.lhs.extent, plan.lhs.element_bytes)?,
             rhs: binder.array(rhs, Access::Read, plan.rhs.extent, plan.rhs.element_bytes)?,
+            starts: contraction
+                .starts
+                .iter()
+                .map(|start| BoundStart::new(start, &plan, binder))
+                .collect::<Result<_, _>>()?,
             output: binder.array(output, Access::Write, plan.output_count(), plan.element_bytes)?,
             epilogue: contraction.epilogue.as_ref().map(|call| binder.kernel(call)).transpose()?,
             plan,
@@ -77,8 +85,14 @@ impl Routine for ContractionStep {
     }
 
     unsafe fn run(&self, addresses: Addresses<'_>, team: &mut Team<'_>) {
-        let arrays =
-            [addresses.get(self.lhs), addresses.get(self.rhs), addresses.get(self.output), team.shared_scratch()];
+        let (mut lhs, mut rhs) = (addresses.get(self.lhs), addresses.get(self.rhs));
+        for start in &self.starts {
+            // SAFETY: the caller's promises are the same.
+            let [in_lhs, in_rhs] = unsafe { start.offsets(addresses) };
+            lhs = Pointer(lhs.at(in_lhs * self.plan.lhs.element_bytes));
+            rhs = Pointer(rhs.at(in_rhs * self.plan.rhs.element_bytes));
+        }
+        let arrays = [lhs, rhs, addresses.get(self.output), team.shared_scratch()];
         let threads = if self.is_parallel { team.threads() } else { 1 };
         let job = Job::new(&self.plan, &self.tiling, arrays, self.epilogue.map(|kernel| (kernel, addresses)), threads);
         // SAFETY: `new` checked the plan against the slices, and the team hands out each task once.

@@ -45,14 +45,14 @@ pub(super) struct Operand {
     pub(super) depth: Walk,
     pub(super) element_type: ElementType,
     pub(super) element_bytes: usize,
-    /// One more than the index of the last element that is read.
+    /// One more than the index of the last element that can be read.
     pub(super) extent: usize,
     pub(super) readers: Readers,
 }
 
 impl Operand {
     fn new(
-        [batch, outer, depth]: [&[Axis]; 3],
+        [batch, outer, depth, starts]: [&[Axis]; 4],
         stride: fn(&Axis) -> usize,
         element_type: ElementType,
         kernels: &Kernels,
@@ -60,7 +60,7 @@ impl Operand {
         let readers = kernels.readers.iter().find(|readers| readers.0 == element_type);
         let readers = readers.ok_or_else(|| invalid!("an operand of {element_type} does not suit its output"))?.1;
         let mut extent = 1usize;
-        for axis in batch.iter().chain(outer).chain(depth) {
+        for axis in batch.iter().chain(outer).chain(depth).chain(starts) {
             extent = extent.saturating_add(checked_product([axis.size - 1, stride(axis)])?);
         }
         let element_bytes = element_type.size_bytes();
@@ -113,13 +113,19 @@ impl Plan {
         let Contraction { batch, rows, columns, depth, output_type, .. } = contraction;
         let kernels = instruction_set.kernels(*output_type, contraction.portable);
         let kernels = kernels.ok_or_else(|| invalid!("there is no contraction to {output_type}"))?;
-        require!([batch, rows, columns, depth].into_iter().flatten().all(|axis| axis.size > 0), "an axis is empty");
+        let starts = &contraction.starts.iter().map(|start| start.axis).collect::<Vec<_>>();
+        require!(
+            [batch, rows, columns, depth, starts].into_iter().flatten().all(|axis| axis.size > 0),
+            "an axis is empty"
+        );
         require!(rows.iter().all(|axis| axis.rhs_stride == 0), "a row axis moves in the right operand");
         require!(columns.iter().all(|axis| axis.lhs_stride == 0), "a column axis moves in the left operand");
         let size = |axes: &[Axis]| checked_product(axes.iter().map(|axis| axis.size));
         let sizes = (size(batch)?, size(rows)?, size(columns)?, size(depth)?);
-        let mut lhs = Operand::new([batch, rows, depth], |axis| axis.lhs_stride, contraction.lhs_type, kernels)?;
-        let mut rhs = Operand::new([batch, columns, depth], |axis| axis.rhs_stride, contraction.rhs_type, kernels)?;
+        let mut lhs =
+            Operand::new([batch, rows, depth, starts], |axis| axis.lhs_stride, contraction.lhs_type, kernels)?;
+        let mut rhs =
+            Operand::new([batch, columns, depth, starts], |axis| axis.rhs_stride, contraction.rhs_type, kernels)?;
         let (batches, mut rows, mut columns, depth) = sizes;
         checked_product([batches, rows, columns])?;
 

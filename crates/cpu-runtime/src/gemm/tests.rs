@@ -149,6 +149,7 @@ impl Problem {
             rows,
             columns,
             depth,
+            starts: vec![],
             lhs,
             lhs_type,
             rhs,

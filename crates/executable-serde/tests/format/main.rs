@@ -42,6 +42,7 @@ fn build() -> Build {
             rows: axes(3),
             columns: axes(4),
             depth: axes(5),
+            starts: vec![],
             lhs: a,
             lhs_type: ElementType::F16,
             rhs: c,
@@ -128,6 +129,19 @@ fn reading_gives_back_what_was_written_without_copying_constants() {
     }
     assert_eq!(file.windows(65).filter(|window| *window == [1; 65]).count(), 1);
     assert!(hlo_ir::has_elided_constants(&parse_proto(read.module_proto()).unwrap().module));
+}
+
+#[test]
+fn the_starts_of_a_contraction_are_kept_and_fingerprinted() {
+    let mut changed = build();
+    let ThunkKind::While { body, .. } = &mut cpu(&mut changed).thunks[0].kind else { panic!("the loop is first") };
+    let ThunkKind::Conditional { branches, .. } = &mut body[0].kind else { panic!("it holds the conditional") };
+    let ThunkKind::Contraction(contraction) = &mut branches[1][1].kind else { panic!("it is second") };
+    let axis = Axis { size: 6, lhs_stride: 7, rhs_stride: 8 };
+    contraction.starts.push(Start { axis, index: slice(Allocation::Temp, 4), index_type: ElementType::U32 });
+    let read = Package::read(&written(&package(changed.clone())).into()).unwrap();
+    assert_eq!(*read.build(), changed);
+    assert_ne!(read.fingerprint(), package(build()).fingerprint());
 }
 
 /// Users keep fingerprints, so this may never change.

@@ -276,7 +276,8 @@ impl Grouper<'_> {
                 matches!(from, ElementType::BF16 | ElementType::F16)
                     && instruction.array().element_type() == ElementType::F32
             }
-            Op::Reshape | Op::Transpose { .. } | Op::Slice(_)
+            Op::DynamicSlice if !self.gemm_takes_starts(instruction) => false,
+            Op::Reshape | Op::Transpose { .. } | Op::Slice(_) | Op::DynamicSlice
                 if self.groups[usage.site.group].size < MAX_GROUP_SIZE =>
             {
                 let reads =
@@ -285,6 +286,18 @@ impl Grouper<'_> {
             }
             _ => false,
         }
+    }
+
+    /// Whether the GEMM should read a `dynamic-slice` where it lies, as it does one layer of stacked weights.
+    fn gemm_takes_starts(&self, slice: &Instruction) -> bool {
+        let whole = self.storage_of(slice.operands[0]);
+        // Otherwise all of it would be computed for the sake of a part, or copied to outlast an update in place.
+        let stays_stored = matches!(self.roles[whole.index()], Role::Opaque | Role::Root | Role::Gemm)
+            && !self.overwriter.contains_key(&whole);
+        let is_whole_bytes = |&start: &InstrId| self.computation[start].array().element_type().bits() >= 8;
+        // An integer is on its way to being a start itself.
+        let is_factor = slice.array().element_type().is_float();
+        !self.options.is_for_gpu && stays_stored && is_factor && slice.operands[1..].iter().all(is_whole_bytes)
     }
 
     fn is_computed_in_place(&self, id: InstrId, instruction: &Instruction, uses: &[Use]) -> bool {

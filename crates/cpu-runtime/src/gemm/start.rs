@@ -1,0 +1,45 @@
+//! Moves the operands by an index that is known only at run time, so that a slice of stacked weights is not copied.
+
+use hlo_ir::ElementKind;
+
+use super::plan::Plan;
+use crate::addresses::{Access, Address, Addresses, Binder};
+use crate::error::{Invalid, require};
+use crate::program::Start;
+
+pub(super) struct BoundStart {
+    index: Address,
+    index_bytes: usize,
+    is_signed: bool,
+    last: usize,
+    /// In the plan's left and right operand, in elements.
+    strides: [usize; 2],
+}
+
+impl BoundStart {
+    pub(super) fn new(start: &Start, plan: &Plan, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
+        let &Start { axis, index, index_type } = start;
+        require!(index_type.is_integer() && index_type.bits() >= 8, "a start cannot be of type {index_type}");
+        let strides = [axis.lhs_stride, axis.rhs_stride];
+        Ok(Self {
+            index: binder.array(index, Access::Read, 1, index_type.size_bytes())?,
+            index_bytes: index_type.size_bytes(),
+            is_signed: index_type.kind() == ElementKind::Signed,
+            last: axis.size - 1,
+            strides: if plan.is_transposed { [strides[1], strides[0]] } else { strides },
+        })
+    }
+
+    /// How many elements each operand moves, which its extent allows for.
+    ///
+    /// # Safety
+    /// `addresses` is the resolved table of this start's program.
+    pub(super) unsafe fn offsets(&self, addresses: Addresses<'_>) -> [usize; 2] {
+        let mut bytes = [0; size_of::<usize>()];
+        // SAFETY: `new` checked that the slice holds an index, and no integer is wider than the array.
+        unsafe { addresses.get(self.index).0.copy_to_nonoverlapping(bytes.as_mut_ptr(), self.index_bytes) };
+        let is_negative = self.is_signed && bytes[self.index_bytes - 1].cast_signed() < 0;
+        let position = if is_negative { 0 } else { usize::from_le_bytes(bytes).min(self.last) };
+        self.strides.map(|stride| position * stride)
+    }
+}

@@ -1,0 +1,45 @@
+//! Operands that the GEMM reads where they lie.
+
+use helio::CompileOptions;
+
+use crate::support::{PRESETS, Random, arguments, compiled, difference, interpreted, run};
+
+#[test]
+fn dynamic_slices_are_clamped_and_read_in_place() {
+    let starts = [("s32", [-3, 0, 2, 1 << 30]), ("u8", [1, 3, 128, 255]), ("s64", [-1, 1, 4, 1 << 40])];
+    // The last two exchange their operands in the runtime, and one of them is a vector.
+    for (float, [rows, columns]) in [("f32", [20, 24]), ("bf16", [1, 70]), ("f64", [70, 1]), ("bf16", [16, 70])] {
+        for (integer, [first, second, third, fourth]) in starts {
+            let text = format!(
+                "ENTRY main {{ x = {float}[{},64] parameter(0)  stacked = {float}[4,{columns},70] parameter(1)
+                   table = {integer}[4] parameter(2)  zero = {integer}[] constant(0)
+                   {}
+                   ROOT all = ({product}, {product}, {product}, {product}) tuple(y0, y1, y2, y3) }}",
+                rows + 5,
+                (0..4).map(|at| sliced_product(float, integer, [rows, columns], at)).collect::<String>(),
+                product = format!("{float}[{rows},{columns}]"),
+            );
+            let mut random = Random::new(1);
+            let mut table = [first, second, third, fourth].into_iter().map(|start: i64| start as f64);
+            let mut floats = (0..(rows + 5) * 64 + 4 * columns * 70).map(|_| random.between(-2, 2) as f64);
+            let arguments = arguments(&text, || floats.next().or_else(|| table.next()).unwrap());
+            for preset in PRESETS {
+                let results = run(&*compiled(&text, &CompileOptions::new(preset)), &arguments);
+                assert_eq!(difference(&results, &interpreted(&text, &arguments), 0.0), None, "{text}");
+            }
+        }
+    }
+}
+
+/// Both operands start at entry `at` of the table, one of them in two dimensions.
+fn sliced_product(float: &str, integer: &str, [rows, columns]: [usize; 2], at: usize) -> String {
+    format!(
+        "entry{at} = {integer}[1] slice(table), slice={{[{at}:{}]}}  i{at} = {integer}[] reshape(entry{at})
+         x{at} = {float}[{rows},64] dynamic-slice(x, i{at}, zero), dynamic_slice_sizes={{{rows},64}}
+         layer{at} = {float}[1,{columns},64] dynamic-slice(stacked, i{at}, zero, i{at}),
+           dynamic_slice_sizes={{1,{columns},64}}
+         w{at} = {float}[{columns},64] reshape(layer{at})
+         y{at} = {float}[{rows},{columns}] dot(x{at}, w{at}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}\n",
+        at + 1
+    )
+}
