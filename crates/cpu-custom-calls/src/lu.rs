@@ -60,7 +60,7 @@ fn eliminate<T: Scalar>(mut matrix: MatMut<'_, T>, pivots: &mut [i32]) {
             factors.rb_mut().col_mut(0).iter_mut().for_each(|element| *element = element.over(pivot[(0, 0)]));
         }
         for (column, &head) in rest.col_iter_mut().zip(heads.rb().row(0).iter()) {
-            zip!(column, factors.rb().col(0)).for_each(|unzip!(element, factor)| *element = *element - *factor * head);
+            zip!(column, factors.rb().col(0)).for_each(|unzip!(element, factor)| *element -= *factor * head);
         }
     }
 }

@@ -87,7 +87,6 @@ pub(super) fn prefetch_strip(address: usize) {
 /// # Safety
 /// The CPU has the instruction set, and all that `tiles` describes is in bounds.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
 pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize, const PANEL_VECTORS: usize>(
     tiles: &TileRow<'_>,
 ) {
