@@ -14,6 +14,7 @@ mod tests;
 mod tile;
 mod tiled;
 mod tiling;
+mod upcoming;
 mod walk;
 
 use self::job::Job;

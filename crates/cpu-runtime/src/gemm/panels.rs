@@ -10,6 +10,7 @@ use super::pairs::{Join, Smallest};
 use super::plan::Plan;
 use super::tile::{STRIP_BYTES, STRIPS_AHEAD, Strips, prefetch_strip};
 use super::tiling::{RhsSupply, Tiling};
+use super::upcoming::Upcoming;
 use super::walk::Run;
 use crate::scratch::{carve, carved_bytes};
 
@@ -33,42 +34,6 @@ struct PackedBlock {
     holds: Option<Block>,
     /// Of its pairs.
     smallest: Smallest,
-}
-
-/// The addresses of strips for a row of tiles to prefetch.
-pub(super) struct Upcoming<'a> {
-    addresses: &'a mut [usize],
-    count: usize,
-}
-
-impl<'a> Upcoming<'a> {
-    /// One for each step of each tile in a row.
-    fn capacity(plan: &Plan, tiling: &Tiling) -> usize {
-        plan.block_depth * tiling.block_columns / tiling.panel_columns
-    }
-
-    pub(super) fn scratch_bytes(plan: &Plan, tiling: &Tiling) -> usize {
-        carved_bytes(Self::capacity(plan, tiling), size_of::<usize>())
-    }
-
-    pub(super) fn new(plan: &Plan, tiling: &Tiling, scratch: &mut &'a mut [u8]) -> Self {
-        Self { addresses: carve(scratch, Self::capacity(plan, tiling)), count: 0 }
-    }
-
-    /// Adds as many as there is room for.
-    #[inline]
-    pub(super) fn add(&mut self, start: usize, stride: usize, count: usize) {
-        let mut address = start;
-        for entry in self.addresses[self.count..].iter_mut().take(count) {
-            *entry = address;
-            address += stride;
-        }
-        self.count = self.addresses.len().min(self.count + count);
-    }
-
-    pub(super) fn take(&mut self) -> &[usize] {
-        &self.addresses[..mem::take(&mut self.count)]
-    }
 }
 
 /// Progress through a block, seen as bands that are one strip wide.

@@ -5,10 +5,10 @@ use std::ptr;
 
 use super::pack::Pack;
 use super::pairs::{Join, PairKernels, Smallest};
-use super::panels::Upcoming;
 use super::plan::Plan;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
 use super::tiling::LhsSupply;
+use super::upcoming::Upcoming;
 use super::walk::{Run, Runs};
 use crate::scratch::{carve, carved_bytes};
 

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::job::{Job, Task};
 use super::pack::Pack;
-use super::panels::{Block, Panels, Upcoming};
+use super::panels::{Block, Panels};
 use super::plan::Plan;
 use super::rows::{GROUP_TILES, RowTiles, Rows};
 use super::tile::{Strips, TileRow, errand_interval};
 use super::tiling::{LhsSupply, Tiling};
+use super::upcoming::Upcoming;
 use super::walk::{Run, Runs};
 use crate::scratch::{carve, carved_bytes};
 use crate::team::Tasks;

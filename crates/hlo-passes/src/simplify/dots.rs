@@ -24,7 +24,8 @@ impl Graph {
         let (batch_end, lhs_end) = (dot.lhs_batch.len(), self[lhs].array().rank() - dot.lhs_contracting.len());
         let innermost = permutation.iter().copied().rfind(|&dim| dims[dim] != 1);
         let rhs_is_a_vector = dims[lhs_end..].iter().all(|&size| size == 1);
-        if rhs_is_a_vector || innermost != (batch_end..lhs_end).rfind(|&dim| dims[dim] != 1) {
+        let ends_like_lhs = innermost == (batch_end..lhs_end).rfind(|&dim| dims[dim] != 1);
+        if rhs_is_a_vector || !ends_like_lhs || self.shared_dots.contains(&product) {
             return None;
         }
         let order: Dims = (0..batch_end).chain(lhs_end..dims.len()).chain(batch_end..lhs_end).collect();

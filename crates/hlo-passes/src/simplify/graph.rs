@@ -39,6 +39,8 @@ pub(super) struct Graph {
     pub(super) pinned: Vec<InstrId>,
     /// Loop counters that start at zero or above.
     pub(super) never_negative: FxHashSet<InstrId>,
+    /// Dots with several users, which a rule for one of them would compute twice.
+    pub(super) shared_dots: FxHashSet<InstrId>,
     /// The name and annotations that new nodes take.
     pub(super) origin: (Arc<str>, Option<Arc<Annotations>>),
     open_scopes: Vec<ScopeId>,
@@ -62,6 +64,7 @@ impl Graph {
             controls: FxHashMap::default(),
             pinned: Vec::new(),
             never_negative: FxHashSet::default(),
+            shared_dots: FxHashSet::default(),
             origin: (name.clone(), None),
             open_scopes: vec![OUTERMOST],
             by_hash: FxHashMap::default(),

@@ -92,7 +92,9 @@ impl<'s, 'm> Importer<'s, 'm> {
     pub(super) fn inline(&mut self, computation: &Computation, arguments: &[Value]) -> Value {
         let caller = self.graph.origin.clone();
         let mut values: Vec<Value> = Vec::with_capacity(computation.instructions().len());
-        for instruction in computation.instructions() {
+        let mut use_counts = vec![0usize; computation.instructions().len()];
+        computation.instructions().iter().flat_map(|user| &user.operands).for_each(|id| use_counts[id.index()] += 1);
+        for (instruction, use_count) in computation.instructions().iter().zip(use_counts) {
             let operand = |position: usize| &values[instruction.operands[position].index()];
             let value = match &instruction.op {
                 Op::Parameter { number } => arguments[*number].clone(),
@@ -108,6 +110,9 @@ impl<'s, 'm> Importer<'s, 'm> {
                     self.instruction(instruction, &operands)
                 }
             };
+            if use_count > 1 && matches!(instruction.op, Op::Dot(_)) {
+                self.graph.shared_dots.insert(value.array());
+            }
             values.push(value);
         }
         self.graph.origin = caller;
