@@ -34,10 +34,8 @@ fn write_thunks(text: &mut String, thunks: &[Thunk], depth: usize) -> std::fmt::
                 });
                 let ([batch, rows, columns, depth, starts], epilogue) =
                     (axes, gemm.epilogue.as_ref().map(call).unwrap_or_default());
-                writeln!(
-                    text,
-                    "gemm batch [{batch}] rows [{rows}] columns [{columns}] depth [{depth}] starts [{starts}] {epilogue}"
-                )?;
+                write!(text, "gemm batch [{batch}] rows [{rows}] columns [{columns}] depth [{depth}] ")?;
+                writeln!(text, "starts [{starts}] {epilogue}")?;
             }
             ThunkKind::While { condition, body, .. } => {
                 writeln!(text, "while")?;

@@ -11,7 +11,7 @@ use faer::{Accum, Conj, Mat, MatMut, Par};
 use crate::scalar::Scalar;
 use crate::site::{Batch, Handler, expect_shapes, letter, nth_matrix, nth_matrix_mut};
 
-/// Smaller products cost faer more to dispatch than to compute.
+/// Smaller products cost faer more to dispatch than to compute: recursing at order 8 takes over a microsecond.
 const MAX_UNBLOCKED_ORDER: usize = 12;
 
 pub(crate) fn trsm<T: Scalar>(site: &CallSite) -> Result<Handler, HandlerError> {

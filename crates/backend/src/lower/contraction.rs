@@ -15,6 +15,14 @@ pub struct Factor {
     pub element_type: ElementType,
 }
 
+/// An axis of which one position is used, and the integer that chooses it.
+#[derive(Clone, Copy)]
+pub struct Start {
+    pub axis: Axis,
+    pub index: Part,
+    pub index_type: ElementType,
+}
+
 /// `output[batch, row, column] = Σ lhs[batch, row, depth] * rhs[batch, depth, column]`, with a dense output.
 #[derive(Clone)]
 pub struct Product {
@@ -22,14 +30,14 @@ pub struct Product {
     pub rows: Vec<Axis>,
     pub columns: Vec<Axis>,
     pub depth: Vec<Axis>,
-    /// Axes of which one position is used, and the integer that chooses it. Fusion leaves them for the CPU only.
-    pub starts: Vec<(Axis, Factor)>,
+    /// Fusion leaves these for the CPU only.
+    pub starts: Vec<Start>,
     pub factors: [Factor; 2],
     pub sum_type: ElementType,
 }
 
 impl Product {
-    /// Reads the axes off the formula of a custom fusion. The operand that the innermost loop walks supplies the columns.
+    /// Reads the axes off the formula of a custom fusion. The innermost loop's operand supplies the columns.
     pub fn of<W>(site: &Site<'_, W>, calls: ComputationId) -> Result<Self, CompileError> {
         let bound = formula::of_fusion(site.module, &site.module[calls], Layout::Contraction)?.swap_remove(0);
         let (formula, unsupported) = (&bound.formula, || CompileError::unsupported(site.instruction));
@@ -62,10 +70,12 @@ impl Product {
         for (side, (_, index, _)) in factors.iter().enumerate() {
             for (atom, stride) in index.terms() {
                 let &Atom::Symbol { key, max, .. } = atom else { continue };
-                let start = factor(formula, NodeId(key)).filter(|(_, index, _)| index.terms().is_empty());
+                let node = &formula[NodeId(key)];
+                let Expression::Load { argument, index } = &node.expression else { return Err(unsupported()) };
+                let Factor { part, element_type } = locate((*argument, index, node.element_type));
                 let [lhs_stride, rhs_stride] = [0, 1].map(|moved| if moved == side { *stride as usize } else { 0 });
                 let axis = Axis { size: max as usize + 1, lhs_stride, rhs_stride };
-                starts.push((axis, locate(start.ok_or_else(unsupported)?)));
+                starts.push(Start { axis, index: part, index_type: element_type });
             }
         }
         let factors = factors.map(locate);

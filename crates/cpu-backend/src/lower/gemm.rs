@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use backend::lower::{Factor, Product, Site, Template, slice_of, updated_operand};
+use backend::lower::{Product, Site, Template, slice_of, updated_operand};
 use buffer_plan::{Step, ValueId, Write};
 use cpu_runtime::program::{Contraction, Start, ThunkKind};
 use hlo_ir::{ComputationId, FusionKind, InstrId, Op};
@@ -110,21 +110,22 @@ impl Lowerer {
 fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, writes: Vec<Write>) -> Step<Work> {
     let of_epilogue =
         epilogue.iter().flat_map(|launch| &launch.reads).map(|part| part.value).filter(|&value| value != output);
-    let operands = product.factors.iter().chain(product.starts.iter().map(|start| &start.1));
-    let reads = operands.map(|operand| operand.part.value).chain(of_epilogue).collect();
+    let operands =
+        product.factors.iter().map(|factor| factor.part).chain(product.starts.iter().map(|start| start.index));
+    let reads = operands.map(|part| part.value).chain(of_epilogue).collect();
     let work = Work::Runtime(Box::new(move |placement, kernels| {
         let Product { batch, rows, columns, depth, starts, factors: [lhs, rhs], sum_type } = product.clone();
-        let start = |(axis, Factor { part, element_type })| Start {
-            axis,
-            index: part.slice(placement),
-            index_type: element_type,
-        };
+        let starts = starts.iter().map(|start| Start {
+            axis: start.axis,
+            index: start.index.slice(placement),
+            index_type: start.index_type,
+        });
         ThunkKind::Contraction(Box::new(Contraction {
             batch,
             rows,
             columns,
             depth,
-            starts: starts.into_iter().map(start).collect(),
+            starts: starts.collect(),
             lhs: lhs.part.slice(placement),
             lhs_type: lhs.element_type,
             rhs: rhs.part.slice(placement),

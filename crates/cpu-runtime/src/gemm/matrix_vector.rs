@@ -19,6 +19,8 @@ pub(super) const SCRATCH_BYTES: usize =
 const LINES_AT_ONCE: usize = 4;
 
 const PREFETCH_LEAD_BYTES: usize = 2048;
+
+/// About the same lead, for lines of a few vectors that need not follow each other.
 const SHORT_LINES_AHEAD: usize = 32;
 
 /// A dot product has this many bytes of partial sums on every instruction set, so that all add in the same order.

@@ -39,7 +39,7 @@ impl Smallest {
 }
 
 impl PairKernels {
-    /// Every sum is a multiple of the product of the operands' last places. If that is normal, there is nothing to flush.
+    /// Every sum is a multiple of the product of the operands' last places. If that is normal, nothing is flushed.
     pub(super) fn for_operands(&self, Smallest(lhs): Smallest, Smallest(rhs): Smallest) -> &Kernels {
         let is_normal = lhs > 0 && rhs > 0 && lhs + rhs > EXPONENT_BIAS + 2 * MANTISSA_BITS;
         if is_normal { &self.flushing } else { &self.exact }

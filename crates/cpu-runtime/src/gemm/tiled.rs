@@ -130,7 +130,7 @@ impl Worker<'_> {
                     let panels = ((block.columns.end - column) >> tiling.panel_columns.trailing_zeros()).max(1);
                     let vectors = (width + lanes - 1) >> lanes.trailing_zeros();
                     let (rhs, rhs_step, panel_stride) = self.panels.panel(block, column);
-                    // SAFETY: the tiles are part of the task, and their panels were packed or are whole vectors in place.
+                    // SAFETY: the tiles are part of the task, and their panels are packed or whole vectors in place.
                     unsafe {
                         kernels.tiles[rows.len() - 1][vectors - 1](&TileRow {
                             lhs_rows: &self.rows.starts[rows.start - group.start..],

@@ -55,6 +55,7 @@ fn strides(walks: &Walks) -> Option<Strides> {
 impl Lowerer<'_> {
     pub(super) fn product(&mut self, site: &mut Site<'_, Work>, calls: ComputationId) -> Result<(), CompileError> {
         let (product, fused) = (Product::of(site, calls)?, &site.module[calls]);
+        assert!(product.starts.is_empty(), "fusion for a GPU stores each dynamic slice");
         let (walks, output) = (walks(&product), whole(site.results[0], site.instruction.array().size_bytes()));
         let [batch, rows, columns, depth] =
             [&product.batch, &product.rows, &product.columns, &product.depth].map(|axes| size(axes));

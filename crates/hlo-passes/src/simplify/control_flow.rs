@@ -12,6 +12,11 @@ use super::import::{Importer, Value};
 const MAX_UNROLLED_TRIPS: usize = 8;
 const MAX_UNROLLED_SIZE: usize = 800;
 
+enum LoopPart {
+    Condition,
+    Body,
+}
+
 impl Importer<'_, '_> {
     pub(super) fn import_loop(
         &mut self,
@@ -45,7 +50,7 @@ impl Importer<'_, '_> {
         };
         let operands = varying(&initial);
         let shapes: Vec<Shape> = operands.iter().map(|&operand| self.graph[operand].shape.clone()).collect();
-        let mut import_scope = |computation: &Computation, is_body: bool| {
+        let mut import_scope = |computation: &Computation, part: LoopPart| {
             self.graph.open_loop_scope();
             let stand_in = |(index, shape): (usize, &Shape)| {
                 self.graph.add_unique(Op::GetTupleElement { index }, Operands::new(), shape.clone())
@@ -56,13 +61,16 @@ impl Importer<'_, '_> {
                 self.graph.never_negative.insert(argument.element(*element).array());
             }
             let mut results = self.inline(computation, &[argument]).leaves();
-            if is_body {
+            if let LoopPart::Body = part {
                 let accumulate = |(&variable, next)| self.graph.accumulate_last(variable, next);
                 results = carried.iter().zip(varying(&results)).map(accumulate).collect();
             }
             self.graph.close_scope(carried, results)
         };
-        let control = Control::Loop { condition: import_scope(condition, false), body: import_scope(body, true) };
+        let control = Control::Loop {
+            condition: import_scope(condition, LoopPart::Condition),
+            body: import_scope(body, LoopPart::Body),
+        };
         let has_side_effect = condition_summary.has_side_effect || summary.has_side_effect;
         state(&self.add_control(control, operands.into(), Shape::tuple(shapes), has_side_effect))
     }

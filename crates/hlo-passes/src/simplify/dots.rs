@@ -4,9 +4,11 @@ use hlo_ir::{ArrayShape, Dims, Dot, InstrId, Op};
 
 use super::graph::Graph;
 
-/// A product with a vector spends more time between rows this short than in them.
-const MAX_SHORT_ROW: usize = 64;
-const MIN_LONG_ROW: usize = 4 * MAX_SHORT_ROW;
+/// A product with a vector spends more time between short rows than in them. 1000 rows of 8 take four times as long as
+/// their transpose, and rows of 64 no longer.
+const MAX_SHORT_ROW: usize = 48;
+/// Shorter columns would make rows that are little better.
+const MIN_LONG_ROW: usize = 256;
 
 /// A larger matrix is bound by memory whichever way it lies, and a copy would be dear.
 const MAX_COPIED_ELEMENTS: usize = 1 << 18;
@@ -54,6 +56,8 @@ impl Graph {
         let contracting = if side == 0 { &mut dot.lhs_contracting } else { &mut dot.rhs_contracting };
         contracting[0] = 1 - contracting[0];
         let wide = ArrayShape::new(self[matrix].array().element_type(), &[columns, rows]);
+        // If a dot made the matrix, a copy is cheaper than a second product.
+        self.shared_dots.insert(matrix);
         operands[side] = self.add(Op::Transpose { permutation: Dims::from_slice(&[1, 0]) }, &[matrix], wide);
         Some(self.add(Op::Dot(Box::new(dot)), &operands, shape.clone()))
     }

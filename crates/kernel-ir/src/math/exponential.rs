@@ -41,9 +41,9 @@ fn scaled_polynomial(r: Value<'_>, exponent: i64) -> Value<'_> {
 }
 
 pub(crate) fn exp(x: Value<'_>) -> Value<'_> {
-    // With so much of the scale in the polynomial, a factor is zero where the result is. The masked scores of a softmax
-    // then do not underflow, which processors are slow at.
-    let lead = by_type(x, 102.0, 969.0) as i64;
+    // Part of the scale goes into the polynomial, so that the bits of the lowest `k` are 1 and a factor is zero there.
+    // The masked scores of a softmax then do not underflow, which processors are slow at.
+    let lead = 2 * exponent_bias(x) + (underflow_limit(x) * LOG2_E).round() as i64 - 1;
     let (k, r) = reduce(clamp_argument(x), 2 * exponent_bias(x) - lead);
     scale(scaled_polynomial(r, lead), k)
 }

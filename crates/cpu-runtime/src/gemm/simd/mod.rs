@@ -42,8 +42,9 @@ pub(super) trait Vector: Load<Self::Scalar> {
                 if Self::LANES >= $lanes {
                     let before = *square;
                     for pair in 0..Self::LANES / 2 {
+                        let (low, high) = (before[pair], before[pair + Self::LANES / 2]);
                         // SAFETY: the caller vouches for the instruction set.
-                        [square[2 * pair], square[2 * pair + 1]] = unsafe { before[pair].interleave(before[pair + Self::LANES / 2]) };
+                        [square[2 * pair], square[2 * pair + 1]] = unsafe { low.interleave(high) };
                     }
                 }
             )*};
