@@ -1,4 +1,4 @@
-//! Operands that the GEMM reads where they lie.
+//! What is fused into the GEMM: slices of its operands, and epilogues.
 
 use helio::CompileOptions;
 
@@ -42,4 +42,28 @@ fn sliced_product(float: &str, integer: &str, [rows, columns]: [usize; 2], at: u
          y{at} = {float}[{rows},{columns}] dot(x{at}, w{at}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}\n",
         at + 1
     )
+}
+
+#[test]
+fn an_optimizer_update_is_an_epilogue_that_meets_each_element_once() {
+    // The runtime transposes the second product.
+    for (rows, columns) in [(401, 330), (40, 3300)] {
+        let all = format!("f32[{rows},{columns}]");
+        let text = format!(
+            "ENTRY main {{ x = f32[128,{rows}] parameter(0)  dy = f32[{columns},128] parameter(1)
+               weights = {all} parameter(2)  mean = {all} parameter(3)  square = {all} parameter(4)
+               g = {all} dot(x, dy), lhs_contracting_dims={{0}}, rhs_contracting_dims={{1}}
+               new_mean = {all} add(mean, g)  gg = {all} multiply(g, g)  new_square = {all} add(square, gg)
+               step = {all} minimum(new_mean, new_square)  new_weights = {all} subtract(weights, step)
+               ROOT new = ({all}, {all}, {all}) tuple(new_weights, new_mean, new_square) }}"
+        );
+        let mut random = Random::new(2);
+        let arguments = arguments(&text, || random.between(-2, 2) as f64);
+        let dump = tempfile::tempdir().unwrap();
+        let results = run(&*compiled(&text, &CompileOptions::default().with_dump_dir(dump.path())), &arguments);
+        assert_eq!(difference(&results, &interpreted(&text, &arguments), 0.0), None);
+        let files = std::fs::read_dir(dump.path()).unwrap().map(|entry| entry.unwrap().path());
+        let thunks = files.into_iter().find(|path| path.to_string_lossy().ends_with("thunks.txt")).unwrap();
+        assert_eq!(std::fs::read_to_string(thunks).unwrap().lines().count(), 1);
+    }
 }

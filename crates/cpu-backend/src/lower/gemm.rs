@@ -16,9 +16,15 @@ use crate::kernels::FormulaId;
 /// A smaller product is still in the cache when the next kernel reads it.
 const MIN_EPILOGUE_ELEMENTS: usize = 4096;
 
-/// An epilogue walks short pieces of rows, which defeats the prefetchers. Beside the product and a result or two there
-/// is room for one more large array; an optimizer's update of several is faster as a kernel of its own.
+/// An epilogue walks short pieces of rows, which is slower than a kernel of its own. Beside the product and a result or
+/// two there is room for one more large array.
 const MAX_EPILOGUE_STREAMS: usize = 4;
+
+/// A deep product prefetches those arrays while it multiplies. That halves the cost of Adam's update of large weights.
+/// Small ones are in the cache anyway, and waiting for their update would keep the factors alive for longer.
+const MAX_HIDDEN_STREAMS: usize = 8;
+const MIN_HIDING_DEPTH: usize = 128;
+const MIN_HIDING_ELEMENTS: usize = 1 << 17;
 
 struct Gemm {
     name: Arc<str>,
@@ -36,8 +42,9 @@ impl Lowerer {
     pub(super) fn gemm(&mut self, site: &mut Site<'_, Work>, calls: ComputationId) -> Result<(), CompileError> {
         let gemm =
             Gemm { name: site.instruction.name.clone(), product: Product::of(site, calls)?, output: site.results[0] };
-        let columns = gemm.product.columns.iter().map(|axis| axis.size).product();
-        match self.epilogue(site, columns)? {
+        let sizes =
+            [&gemm.product.columns, &gemm.product.depth].map(|axes| axes.iter().map(|axis| axis.size).product());
+        match self.epilogue(site, sizes)? {
             Some((user, epilogue)) => {
                 drop(self.waiting_gemms.insert((site.computation_id, user), Waiting { gemm, epilogue }))
             }
@@ -49,7 +56,7 @@ impl Lowerer {
     fn epilogue(
         &mut self,
         site: &Site<'_, Work>,
-        columns: usize,
+        [columns, depth]: [usize; 2],
     ) -> Result<Option<(InstrId, Template<FormulaId>)>, CompileError> {
         let (id, element_count) = (site.id, site.instruction.array().element_count());
         let &[user] = site.users else { return Ok(None) };
@@ -73,8 +80,10 @@ impl Lowerer {
             _ => true,
         };
         let streams = formula.extents.iter().filter(|&&extent| extent as usize >= element_count).count();
+        let hides_memory = depth >= MIN_HIDING_DEPTH && element_count >= MIN_HIDING_ELEMENTS;
+        let max_streams = if hides_memory { MAX_HIDDEN_STREAMS } else { MAX_EPILOGUE_STREAMS };
         let fits = formula.reductions.is_empty()
-            && streams <= MAX_EPILOGUE_STREAMS
+            && streams <= max_streams
             && formula.variables.len() > 1
             && formula.variables.last().is_some_and(|innermost| innermost.extent as usize == columns)
             && formula.nodes.iter().all(is_in_step);

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use super::epilogue::Epilogue;
 use super::matrix_vector;
 use super::plan::{Method, Plan};
 use super::tile::MAX_TILE_ROWS;
 use super::tiling::Tiling;
-use crate::addresses::{Addresses, BoundKernel};
+use super::upcoming::Upcoming;
+use crate::addresses::Addresses;
 use crate::program::EPILOGUE_COLUMN_MULTIPLE;
 use crate::team::{Pointer, Team};
 
@@ -70,7 +72,7 @@ pub(super) struct Job<'a> {
     output: Pointer,
     /// One more output for each segment but the first.
     partial_outputs: Pointer,
-    epilogue: Option<(BoundKernel, Addresses<'a>)>,
+    epilogue: Option<(&'a Epilogue, Addresses<'a>)>,
     rows: Cut,
     columns: Cut,
 }
@@ -80,7 +82,7 @@ impl<'a> Job<'a> {
         plan: &'a Plan,
         tiling: &Tiling,
         [lhs, rhs, output, partial_outputs]: [Pointer; 4],
-        epilogue: Option<(BoundKernel, Addresses<'a>)>,
+        epilogue: Option<(&'a Epilogue, Addresses<'a>)>,
         threads: usize,
     ) -> Self {
         let (rows, columns) = cut(plan, tiling, threads);
@@ -130,16 +132,35 @@ impl<'a> Job<'a> {
         if self.plan.is_transposed { (columns, rows) } else { (rows, columns) }
     }
 
+    /// The rows, counted through all batches, and the columns of the output that a block of a task's batch is.
+    fn output_block(&self, task: &Task, rows: Range<usize>, columns: Range<usize>) -> [Range<usize>; 2] {
+        let (rows, columns) = self.orient(rows, columns);
+        let first = task.batch * self.orient(self.plan.rows, self.plan.columns).0;
+        [first + rows.start..first + rows.end, columns]
+    }
+
+    /// Whether [`Self::finish`] goes through large arrays besides the output.
+    pub(super) fn has_streams(&self) -> bool {
+        self.plan.segments == 1 && self.epilogue.is_some_and(|(epilogue, _)| epilogue.has_streams())
+    }
+
+    /// Asks for what finishing a block of a task needs.
+    pub(super) fn prefetch(&self, task: &Task, [rows, columns]: [Range<usize>; 2], upcoming: &mut Upcoming<'_>) {
+        if let Some((epilogue, addresses)) = self.epilogue {
+            let row_length = self.orient(self.plan.rows, self.plan.columns).1;
+            epilogue.prefetch(addresses, self.output_block(task, rows, columns), row_length, upcoming);
+        }
+    }
+
     /// Reports that `rows` of a task are in the output.
     ///
     /// # Safety
     /// It is reported once, by the thread that runs the task.
     pub(super) unsafe fn finish(&self, task: &Task, rows: Range<usize>) {
         if let (Some((epilogue, addresses)), 1) = (self.epilogue, self.plan.segments) {
-            let (rows, columns) = self.orient(rows, task.columns.clone());
-            let first = task.batch * self.orient(self.plan.rows, self.plan.columns).0;
+            let [rows, columns] = self.output_block(task, rows, task.columns.clone());
             // SAFETY: with one segment, the task owns this part of the output.
-            unsafe { epilogue.call(addresses, [first + rows.start, first + rows.end], [columns.start, columns.end]) };
+            unsafe { epilogue.kernel.call(addresses, [rows.start, rows.end], [columns.start, columns.end]) };
         }
     }
 
@@ -157,7 +178,7 @@ impl<'a> Job<'a> {
                     plan.add(self.segment_output(0, first), self.segment_output(segment, first), count);
                 }
                 if let Some((epilogue, addresses)) = self.epilogue {
-                    epilogue.call(addresses, [rows.start, rows.end], [0, columns]);
+                    epilogue.kernel.call(addresses, [rows.start, rows.end], [0, columns]);
                 }
             }
         });

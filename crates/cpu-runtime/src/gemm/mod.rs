@@ -1,5 +1,6 @@
 //! Contractions: every dot and convolution. `docs/runtime.md` gives the design and the order of summation.
 
+mod epilogue;
 mod job;
 mod matrix_vector;
 mod pack;
@@ -17,12 +18,13 @@ mod tiling;
 mod upcoming;
 mod walk;
 
+use self::epilogue::Epilogue;
 use self::job::Job;
 use self::plan::{Method, Plan};
 pub(crate) use self::simd::InstructionSet;
 use self::start::BoundStart;
 use self::tiling::Tiling;
-use crate::addresses::{Access, Address, Addresses, Binder, BoundKernel, require_disjoint};
+use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
 use crate::error::Invalid;
 use crate::program::Contraction;
 use crate::scratch::ScratchSize;
@@ -43,7 +45,7 @@ pub(crate) struct ContractionStep {
     rhs: Address,
     starts: Vec<BoundStart>,
     output: Address,
-    epilogue: Option<BoundKernel>,
+    epilogue: Option<Epilogue>,
 }
 
 impl ContractionStep {
@@ -68,7 +70,11 @@ impl ContractionStep {
                 .map(|start| BoundStart::new(start, &plan, binder))
                 .collect::<Result<_, _>>()?,
             output: binder.array(output, Access::Write, plan.output_count(), plan.element_bytes)?,
-            epilogue: contraction.epilogue.as_ref().map(|call| binder.kernel(call)).transpose()?,
+            epilogue: contraction
+                .epilogue
+                .as_ref()
+                .map(|call| Epilogue::new(call, output, plan.output_count(), binder))
+                .transpose()?,
             plan,
         })
     }
@@ -95,7 +101,13 @@ impl Routine for ContractionStep {
         }
         let arrays = [lhs, rhs, addresses.get(self.output), team.shared_scratch()];
         let threads = if self.is_parallel { team.threads() } else { 1 };
-        let job = Job::new(&self.plan, &self.tiling, arrays, self.epilogue.map(|kernel| (kernel, addresses)), threads);
+        let job = Job::new(
+            &self.plan,
+            &self.tiling,
+            arrays,
+            self.epilogue.as_ref().map(|epilogue| (epilogue, addresses)),
+            threads,
+        );
         // SAFETY: `new` checked the plan against the slices, and the team hands out each task once.
         let work = |tasks: Tasks<'_>, scratch: &mut [u8]| unsafe {
             match self.plan.method {

@@ -12,7 +12,7 @@ use super::tiling::{LhsSupply, Tiling};
 use super::upcoming::Upcoming;
 use super::walk::{Run, Runs};
 use crate::scratch::{carve, carved_bytes};
-use crate::team::Tasks;
+use crate::team::{Tasks, part};
 
 /// One thread's state from task to task.
 struct Worker<'a> {
@@ -90,6 +90,17 @@ unsafe fn transpose_output(plan: &Plan, task: &Task, rows: Range<usize>, staged:
     unsafe { (plan.kernels.readers[0].1.pack)(&pack) };
 }
 
+/// The rows and columns for which a row of tiles prefetches the epilogue's arrays. In a transposed output its own would
+/// be too narrow, so it takes a share of its group's.
+fn block_to_prefetch(plan: &Plan, task: &Task, tiles: RowTiles, tile: usize) -> [Range<usize>; 2] {
+    if !plan.is_transposed {
+        return [tiles.rows(tile, 1), task.columns.clone()];
+    }
+    let first_tile = tile - tile % GROUP_TILES;
+    let share = part(task.columns.len(), GROUP_TILES.min(tiles.count - first_tile), tile - first_tile);
+    [tiles.rows(first_tile, GROUP_TILES), task.columns.start + share.start..task.columns.start + share.end]
+}
+
 impl Worker<'_> {
     unsafe fn multiply_block(&mut self, task: &Task, block: &Block, following: Option<Block>) {
         let (plan, tiling) = (self.job.plan, self.tiling);
@@ -107,6 +118,8 @@ impl Worker<'_> {
         let packed_depth = Runs { runs: &[Run { offset: 0, count: steps }], step: element_bytes };
         let depth = if tiling.lhs_supply == LhsSupply::InPlace { lhs_depth } else { packed_depth };
 
+        let is_last = block.depth.end == task.depth.end;
+        let has_streams = is_last && self.job.has_streams();
         for first_tile in (0..tiles.count).step_by(GROUP_TILES) {
             let group = tiles.rows(first_tile, GROUP_TILES);
             // SAFETY: the rows and the depth are the task's.
@@ -120,6 +133,9 @@ impl Worker<'_> {
                 let rows = tiles.rows(tile, 1);
                 if block.columns.start < tiling.lhs_prefetch_columns {
                     self.rows.prefetch(task.lhs, tiles, tile, &block.depth, &mut self.upcoming);
+                }
+                if has_streams {
+                    self.job.prefetch(task, block_to_prefetch(plan, task, tiles, tile), &mut self.upcoming);
                 }
                 let mut strips = self.panels.errands(steps, &mut self.upcoming);
                 let mut upcoming = self.upcoming.take();
@@ -154,8 +170,14 @@ impl Worker<'_> {
                     (strips, upcoming, column) = (Strips::NONE, &[], column + panels * width);
                 }
                 self.panels.after_tiles();
+                // Waiting for the group would let what was prefetched drop out of the cache again.
+                if has_streams && !plan.is_transposed {
+                    // SAFETY: this was the last block of these rows.
+                    unsafe { self.job.finish(task, rows.clone()) };
+                    finished = rows.end;
+                }
             }
-            if block.depth.end == task.depth.end {
+            if is_last && finished < group.end {
                 let end =
                     if group.end < task.rows.end { group.end - group.end % self.job.row_multiple() } else { group.end };
                 // SAFETY: this was the last block of these rows.
