@@ -87,7 +87,10 @@ fn polynomial(x: Value<'_>, table: Table) -> Value<'_> {
 
 /// `x + x³ P(x²)`.
 fn odd_polynomial(x: Value<'_>, table: Table) -> Value<'_> {
-    let square = x * x;
+    odd_polynomial_of(x, x * x, table)
+}
+
+fn odd_polynomial_of<'b>(x: Value<'b>, square: Value<'b>, table: Table) -> Value<'b> {
     // The sum keeps the sign of a zero only if the product is -0 or has that sign. Where `P` is negative, the
     // cube must therefore be +0.
     let cube = if numbers(x, table)[0] < 0.0 { x.mul_add(square, 0.0) } else { x * square };

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_PI, FRAC_2_PI};
 
 use super::coefficients::{COS, COT, FUSED_SIN, HALF_PI_PARTS, SIN, WIDE_HALF_PI_PARTS};
-use super::{by_type, horner, large_angle, odd_polynomial, polynomial, round_product, two_to};
+use super::{by_type, horner, large_angle, odd_polynomial_of, polynomial, round_product, two_to};
 use crate::{Cast, Library, Scalar, Value};
 
 /// `x - count * quarter_turns * π/2`.
@@ -36,18 +36,24 @@ fn of_large_angle(x: Value<'_>, function: Library) -> Value<'_> {
 }
 
 /// Each way of rounding has coefficients with which the peak is exactly 1.
-fn reduced_sine(r: Value<'_>) -> Value<'_> {
-    odd_polynomial(r, if r.builder().arithmetic().fuse_multiply_add { FUSED_SIN } else { SIN })
+fn reduced_sine<'b>(r: Value<'b>, square: Value<'b>) -> Value<'b> {
+    odd_polynomial_of(r, square, if r.builder().arithmetic().fuse_multiply_add { FUSED_SIN } else { SIN })
 }
 
 /// `sin(x - count * π)` of an `F32`, negated if `parity` is odd. The difference is within π/2.
+///
+/// A scalar loop waits for the longest chain of steps, which goes through the square. So the square does without the
+/// sign, and without the last part of π, which shows only in a difference whose cube is negligible.
 fn single_sine<'b>(x: Value<'b>, count: Value<'b>, parity: Value<'b>) -> Value<'b> {
-    let r = if x.builder().arithmetic().fuse_multiply_add {
-        subtract_parts(x, count, 2.0, HALF_PI_PARTS.single)
+    let (rough, r) = if x.builder().arithmetic().fuse_multiply_add {
+        let (leading, last) = HALF_PI_PARTS.single.split_at(HALF_PI_PARTS.single.len() - 1);
+        let rough = subtract_parts(x, count, 2.0, leading);
+        (rough, subtract_parts(rough, count, 2.0, last))
     } else {
-        subtract_widened(x, count, 2.0)
+        let r = subtract_widened(x, count, 2.0);
+        (r, r)
     };
-    (reduced_sine(r).to_bits() ^ (parity << 31)).to_float_bits()
+    reduced_sine((r.to_bits() ^ (parity << 31)).to_float_bits(), rough * rough)
 }
 
 /// `sin(x + quarter_turns * π/2)` of an `F64`.
@@ -58,7 +64,7 @@ fn double_sine(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
 }
 
 fn sine_in_quadrant<'b>(r: Value<'b>, quadrant: Value<'b>) -> Value<'b> {
-    let value = (quadrant & 1).eq(0).select(reduced_sine(r), horner(r * r, COS));
+    let value = (quadrant & 1).eq(0).select(reduced_sine(r, r * r), horner(r * r, COS));
     (value.to_bits() ^ ((quadrant >> 1) << 63)).to_float_bits()
 }
 
