@@ -2,7 +2,7 @@
 
 use helio::CompileOptions;
 
-use crate::support::{PRESETS, Random, arguments, compiled, difference, interpreted, run};
+use crate::support::{PRESETS, Random, arguments, compiled, difference, dumped, interpreted, run};
 
 #[test]
 fn dynamic_slices_are_clamped_and_read_in_place() {
@@ -59,11 +59,8 @@ fn an_optimizer_update_is_an_epilogue_that_meets_each_element_once() {
         );
         let mut random = Random::new(2);
         let arguments = arguments(&text, || random.between(-2, 2) as f64);
-        let dump = tempfile::tempdir().unwrap();
-        let results = run(&*compiled(&text, &CompileOptions::default().with_dump_dir(dump.path())), &arguments);
+        let results = run(&*compiled(&text, &CompileOptions::default()), &arguments);
         assert_eq!(difference(&results, &interpreted(&text, &arguments), 0.0), None);
-        let files = std::fs::read_dir(dump.path()).unwrap().map(|entry| entry.unwrap().path());
-        let thunks = files.into_iter().find(|path| path.to_string_lossy().ends_with("thunks.txt")).unwrap();
-        assert_eq!(std::fs::read_to_string(thunks).unwrap().lines().count(), 1);
+        assert_eq!(dumped(&text, "thunks.txt").lines().count(), 1);
     }
 }

@@ -1,23 +1,10 @@
 //! What the dumps show: vector instructions, and how many thunks a module takes.
 
-use std::fs;
-
 use helio::CompileOptions;
 
-use crate::support::{compiled, difference, fractions, interpreted, run};
+use crate::support::{compiled, difference, dumped, fractions, interpreted, run};
 
 const ADD: &str = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }";
-
-/// The dumped files whose names end in `suffix`, joined.
-fn dumped(text: &str, suffix: &str) -> String {
-    let folder = tempfile::tempdir().unwrap();
-    compiled(text, &CompileOptions::default().with_dump_dir(folder.path()));
-    let paths = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
-    paths
-        .filter(|path| path.to_string_lossy().ends_with(suffix))
-        .map(|path| fs::read_to_string(path).unwrap())
-        .collect()
-}
 
 #[test]
 fn loops_and_reductions_are_vector_code() {

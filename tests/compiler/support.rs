@@ -1,5 +1,7 @@
 //! Running one module in several ways, and comparing the results.
 
+use std::fs;
+
 use helio::{ArrayShape, Buffer, Client, CompileOptions, ElementKind, Executable, ExecuteOptions, Module, OptPreset};
 use hlo_ir::Literal;
 use proptest::prelude::Rng;
@@ -44,6 +46,17 @@ pub(crate) fn parse(text: &str) -> Module {
 pub(crate) fn compiled(text: &str, options: &CompileOptions) -> Box<dyn Executable> {
     let compiled = helio::compile(parse(text), options).unwrap_or_else(|error| panic!("{error}\n{text}"));
     Client::cpu().load(compiled).unwrap_or_else(|error| panic!("{error}\n{text}"))
+}
+
+/// The dumped files whose names end in `suffix`, joined.
+pub(crate) fn dumped(text: &str, suffix: &str) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    compiled(text, &CompileOptions::default().with_dump_dir(folder.path()));
+    let paths = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
+    paths
+        .filter(|path| path.to_string_lossy().ends_with(suffix))
+        .map(|path| fs::read_to_string(path).unwrap())
+        .collect()
 }
 
 pub(crate) fn run(executable: &dyn Executable, arguments: &[Buffer]) -> Vec<Buffer> {

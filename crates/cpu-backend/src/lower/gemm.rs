@@ -20,7 +20,7 @@ const MIN_EPILOGUE_ELEMENTS: usize = 4096;
 /// two there is room for one more large array.
 const MAX_EPILOGUE_STREAMS: usize = 4;
 
-/// A deep product prefetches those arrays while it multiplies. That halves the cost of Adam's update of large weights.
+/// A deep product prefetches those arrays while it multiplies. That saves 40% of Adam's update of large weights.
 /// Small ones are in the cache anyway, and waiting for their update would keep the factors alive for longer.
 const MAX_HIDDEN_STREAMS: usize = 8;
 const MIN_HIDING_DEPTH: usize = 128;

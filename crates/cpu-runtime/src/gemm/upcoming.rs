@@ -1,4 +1,4 @@
-//! The strips of either operand that a row of tiles is to prefetch.
+//! The strips of the operands and of the epilogue's arrays that a row of tiles is to prefetch.
 
 use std::mem;
 

@@ -39,7 +39,7 @@ pub(super) struct Graph {
     pub(super) pinned: Vec<InstrId>,
     /// Loop counters that start at zero or above.
     pub(super) never_negative: FxHashSet<InstrId>,
-    /// Dots with several users, which a rule for one of them would compute twice.
+    /// Values that are needed as they are. If one is a dot, swapping its operands would compute it twice.
     pub(super) shared_dots: FxHashSet<InstrId>,
     /// The name and annotations that new nodes take.
     pub(super) origin: (Arc<str>, Option<Arc<Annotations>>),
