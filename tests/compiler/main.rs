@@ -14,6 +14,7 @@ mod machine_code;
 mod ops;
 mod profiling;
 mod random_graphs;
+mod reductions;
 mod regressions;
 mod runner;
 mod support;

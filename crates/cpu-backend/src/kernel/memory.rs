@@ -7,6 +7,7 @@ use kernel_ir::formula::{Expression, Node, NodeId, Store};
 use kernel_ir::{Binary, Cast, Element, Pointer, Predicate, Scalar, Type, Value};
 
 use super::emit::{Active, Emitter};
+use super::word_halves;
 
 /// Up to this stride, touching everything in between and shuffling beats a gather or scatter.
 pub(super) const MAX_SHUFFLED_STRIDE: i64 = 4;
@@ -161,7 +162,8 @@ impl<'b> Emitter<'b, '_> {
                 self.builder.load(ty, pointer, offsets, guard(offsets).or(tail.map(|tail| tail.lanes)))
             }
         };
-        Element::from_stored(element_type, loaded)
+        let is_split = self.plan.split_loops.contains(vector.variable);
+        Element::from_stored(element_type, if is_split { word_halves::split(loaded, self.vectors) } else { loaded })
     }
 
     /// Loads consecutive elements that cover every lane, as far as they are within the argument, and picks the lanes.

@@ -5,6 +5,7 @@ mod memory;
 mod plan;
 mod reduce;
 mod staging;
+mod word_halves;
 
 use kernel_ir::formula::Formula;
 use kernel_ir::{Builder, Pointer};

@@ -7,7 +7,7 @@ use kernel_ir::formula::{Combiner, Expression, Formula, Node, Store};
 
 use super::memory::{MAX_SHUFFLED_STRIDE, repeats_along};
 use super::staging::{self, Staged};
-use super::{Calling, Vectors};
+use super::{Calling, Vectors, word_halves};
 
 /// Choices are priced for this many lanes on every target, so that they all sum in the same order.
 const NOMINAL_LANES: i64 = 16;
@@ -38,6 +38,8 @@ pub(crate) struct Plan {
     /// For each reduction, its own vector loop. It has none if it runs across the lanes of an outer one.
     pub(super) reduction_vectors: Vec<Option<VectorLoop>>,
     pub(super) staged: Vec<Staged>,
+    /// The loops of reductions whose lanes are in the order of [`word_halves::split`].
+    pub(super) split_loops: VariableSet,
     /// How many of the outermost loops are flattened into work items.
     pub(super) shared_loops: usize,
     pub(crate) items: u64,
@@ -67,11 +69,16 @@ impl Plan {
         let reduction_vectors: Vec<_> = choices.of_reductions.iter().map(|choice| choice.map(own_loop)).collect();
         let cost = model.cost(&choices, |_| true);
         let staged = staging::find(formula, vector, &reduction_vectors);
+        // A staged value is read back in order.
+        let stages = |variable| staged.iter().any(|staged| formula[staged.source].variables.contains(variable));
+        let is_split = |own: &&VectorLoop| !stages(own.variable) && word_halves::suit(formula, **own, vectors);
+        let split_loops: Vec<_> = reduction_vectors.iter().flatten().filter(is_split).map(|own| own.variable).collect();
         let mut plan = Self {
             calling,
             vector,
             reduction_vectors,
             staged,
+            split_loops: VariableSet::of(&split_loops),
             shared_loops: 0,
             items: 1,
             grain: 1,
@@ -306,7 +313,12 @@ impl<'f> Model<'f> {
             if vectors.is_portable { Vectors { register_bits: 32 * NOMINAL_LANES as u32, ..vectors } } else { vectors };
         let (lanes, step_cost) = self.register_lanes(variable, vectors);
         let is_long = variable.extent >= 16 * i64::from(lanes);
-        fitted(variable, lanes.min(32), if is_long { registers_for(step_cost).min(2) } else { 1 })
+        // Two totals keep up with the cache, unless each register that is read fills both.
+        let needs_four = !vectors.is_portable
+            && variable.extent >= 32 * i64::from(lanes)
+            && word_halves::reads_only_bf16(self.formula, variable);
+        let most = if needs_four { 4 } else { 1 + u32::from(is_long) };
+        fitted(variable, lanes.min(32), registers_for(step_cost).min(most))
     }
 }
 

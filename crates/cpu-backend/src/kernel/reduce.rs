@@ -7,6 +7,7 @@ use kernel_ir::{Binary, Element, Value};
 
 use super::emit::Emitter;
 use super::plan::VectorLoop;
+use super::word_halves;
 
 /// A float sum starts afresh after about this many steps, which keeps its error from growing with its length.
 const SUM_BLOCK_STEPS: i64 = 64;
@@ -121,6 +122,9 @@ impl<'b, 'f> Emitter<'b, 'f> {
             }
         };
         let mut totals = self.reduction_loops(&pass, 0, start);
+        if vector.is_some_and(|vector| self.plan.split_loops.contains(vector.variable)) {
+            totals = totals.into_iter().map(|total| word_halves::join(total, self.vectors)).collect();
+        }
         let mut width = vector.map_or(1, |vector| vector.lanes);
         while width > 1 {
             width /= 2;

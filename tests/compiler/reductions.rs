@@ -1,0 +1,56 @@
+//! Reductions whose lanes do not take the elements in order.
+
+use helio::CompileOptions;
+
+use crate::support::{PRESETS, Random, arguments, compiled, difference, interpreted, run};
+
+const COMBINERS: &str = "
+    add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
+    max { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] maximum(a, b) }";
+
+/// Reduces the rows of the array that `definition` gives.
+fn row_reduction(columns: usize, definition: &str, combiner: &str) -> String {
+    let [narrow, wide] = ["bf16", "f32"].map(|float| format!("{float}[3,{columns}]"));
+    format!(
+        "{COMBINERS} ENTRY main {{
+           a = {narrow} parameter(0)  b = {narrow} parameter(1)  z = {wide} parameter(2)
+           x = {wide} convert(a)  y = {wide} convert(b)  zero = f32[] constant(0)
+           backwards = {wide} reverse(y), dimensions={{1}}  column = {wide} iota(), iota_dimension=1
+           term = {wide} {definition}
+           ROOT totals = f32[3] reduce(term, zero), dimensions={{1}}, to_apply={combiner} }}"
+    )
+}
+
+#[test]
+fn bf16_rows_meet_the_right_elements_of_other_arrays() {
+    let terms = ["negate(x)", "multiply(x, y)", "multiply(x, z)", "multiply(x, backwards)", "multiply(x, column)"];
+    for columns in [128, 256, 768, 1000, 1024] {
+        for (term, combiner) in terms.into_iter().flat_map(|term| [(term, "add"), (term, "max")]) {
+            let text = row_reduction(columns, term, combiner);
+            // Sums of such small integers are exact in any order.
+            let mut random = Random::new(3);
+            let arguments = arguments(&text, || random.between(-9, 9) as f64);
+            let expected = interpreted(&text, &arguments);
+            for preset in PRESETS {
+                let results = run(&*compiled(&text, &CompileOptions::new(preset)), &arguments);
+                assert_eq!(difference(&results, &expected, 0.0), None, "{preset:?} {text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_softmax_of_bf16_keeps_its_columns_in_order() {
+    let text = format!(
+        "{COMBINERS} ENTRY main {{
+           a = bf16[5,1024] parameter(0)  x = f32[5,1024] convert(a)  e = f32[5,1024] exponential(x)
+           zero = f32[] constant(0)  sum = f32[5] reduce(e, zero), dimensions={{1}}, to_apply=add
+           sums = f32[5,1024] broadcast(sum), dimensions={{0}}  ROOT y = f32[5,1024] divide(e, sums) }}"
+    );
+    let mut random = Random::new(5);
+    let arguments = arguments(&text, || random.between(-16, 16) as f64 / 8.0);
+    for preset in PRESETS {
+        let results = run(&*compiled(&text, &CompileOptions::new(preset)), &arguments);
+        assert_eq!(difference(&results, &interpreted(&text, &arguments), 32.0), None, "{preset:?}");
+    }
+}
