@@ -2,7 +2,9 @@
 
 use helio::CompileOptions;
 
-use crate::support::{PRESETS, Random, arguments, compiled, difference, dumped, interpreted, run};
+use crate::support::{
+    Random, arguments, assert_agrees_with_interpreter, compiled, difference, dumped, interpreted, run,
+};
 
 #[test]
 fn dynamic_slices_are_clamped_and_read_in_place() {
@@ -23,10 +25,7 @@ fn dynamic_slices_are_clamped_and_read_in_place() {
             let mut table = [first, second, third, fourth].into_iter().map(|start: i64| start as f64);
             let mut floats = (0..(rows + 5) * 64 + 4 * columns * 70).map(|_| random.between(-2, 2) as f64);
             let arguments = arguments(&text, || floats.next().or_else(|| table.next()).unwrap());
-            for preset in PRESETS {
-                let results = run(&*compiled(&text, &CompileOptions::new(preset)), &arguments);
-                assert_eq!(difference(&results, &interpreted(&text, &arguments), 0.0), None, "{text}");
-            }
+            assert_agrees_with_interpreter(&text, &arguments, 0.0);
         }
     }
 }

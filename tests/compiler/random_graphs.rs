@@ -6,10 +6,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::generator;
 use crate::gpu::simulated;
-use crate::support::{PRESETS, Random, arguments, compiled, difference, interpreted, parse, run};
-
-/// This CPU, and this CPU without its wider vectors, which have other ways to mask a load or a store.
-const NARROWER_TARGETS: &[&str] = if cfg!(target_arch = "x86_64") { &["", "", "-avx512f", "-avx"] } else { &[""] };
+use crate::support::{NARROWER_TARGETS, PRESETS, Random, arguments, compiled, difference, interpreted, parse, run};
 
 fn config() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }

@@ -1,8 +1,6 @@
 //! Reductions whose lanes do not take the elements in order.
 
-use helio::CompileOptions;
-
-use crate::support::{PRESETS, Random, arguments, compiled, difference, interpreted, run};
+use crate::support::{Random, arguments, assert_agrees_with_interpreter};
 
 const COMBINERS: &str = "
     add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
@@ -30,11 +28,7 @@ fn bf16_rows_meet_the_right_elements_of_other_arrays() {
             // Sums of such small integers are exact in any order.
             let mut random = Random::new(3);
             let arguments = arguments(&text, || random.between(-9, 9) as f64);
-            let expected = interpreted(&text, &arguments);
-            for preset in PRESETS {
-                let results = run(&*compiled(&text, &CompileOptions::new(preset)), &arguments);
-                assert_eq!(difference(&results, &expected, 0.0), None, "{preset:?} {text}");
-            }
+            assert_agrees_with_interpreter(&text, &arguments, 0.0);
         }
     }
 }
@@ -49,8 +43,5 @@ fn a_softmax_of_bf16_keeps_its_columns_in_order() {
     );
     let mut random = Random::new(5);
     let arguments = arguments(&text, || random.between(-16, 16) as f64 / 8.0);
-    for preset in PRESETS {
-        let results = run(&*compiled(&text, &CompileOptions::new(preset)), &arguments);
-        assert_eq!(difference(&results, &interpreted(&text, &arguments), 32.0), None, "{preset:?}");
-    }
+    assert_agrees_with_interpreter(&text, &arguments, 32.0);
 }

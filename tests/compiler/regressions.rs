@@ -2,7 +2,9 @@
 
 use helio::{ArrayShape, Buffer, CompileOptions, ElementType};
 
-use crate::support::{PRESETS, assert_results, compiled, difference, fractions, interpreted, parse, run};
+use crate::support::{
+    assert_agrees_with_interpreter, assert_results, compiled, difference, fractions, interpreted, parse, run,
+};
 
 #[test]
 fn a_complex_combiner_is_cleaned_up_after_expansion() {
@@ -81,10 +83,7 @@ fn bf16_divided_by_a_scalar_keeps_its_special_values() {
     let x = [0.0, -0.0, 1.0, -3.0, tiny, 3e38, f32::INFINITY, f32::NAN].repeat(4);
     for divisor in [0.0, tiny, 1e-30, 7.0, -3e38, f32::INFINITY, f32::NAN] {
         let arguments = [Buffer::from_slice(&[32], &x).unwrap(), Buffer::from_slice(&[], &[divisor]).unwrap()];
-        for preset in PRESETS {
-            let results = run(&*compiled(text, &CompileOptions::new(preset)), &arguments);
-            assert_eq!(difference(&results, &interpreted(text, &arguments), 0.0), None, "{divisor}");
-        }
+        assert_agrees_with_interpreter(text, &arguments, 0.0);
     }
 }
 

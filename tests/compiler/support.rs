@@ -1,13 +1,21 @@
 //! Running one module in several ways, and comparing the results.
 
+use std::collections::BTreeSet;
 use std::fs;
 
-use helio::{ArrayShape, Buffer, Client, CompileOptions, ElementKind, Executable, ExecuteOptions, Module, OptPreset};
+use helio::{
+    ArrayShape, Buffer, Client, CompileOptions, ElementKind, Executable, ExecuteOptions, Module, OptPreset,
+    TargetMachineOptions,
+};
 use hlo_ir::Literal;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 pub(crate) const PRESETS: [OptPreset; 2] = [OptPreset::FastRuntime, OptPreset::FastCompile];
+
+/// This CPU, and this CPU without its wider vectors, which have other ways to mask a load or a store.
+pub(crate) const NARROWER_TARGETS: &[&str] =
+    if cfg!(target_arch = "x86_64") { &["", "", "-avx512f", "-avx"] } else { &[""] };
 
 pub(crate) struct Random(TestRng);
 
@@ -115,6 +123,18 @@ pub(crate) fn difference(actual: &[Buffer], expected: &[Buffer], ulps: f64) -> O
                 .then(|| format!("result {result} differs")),
         }
     })
+}
+
+/// Checks that both presets agree with the interpreter, at each width of vectors.
+pub(crate) fn assert_agrees_with_interpreter(text: &str, arguments: &[Buffer], ulps: f64) {
+    let expected = interpreted(text, arguments);
+    for &features in BTreeSet::from_iter(NARROWER_TARGETS) {
+        for preset in PRESETS {
+            let options = CompileOptions::new(preset).with_target(TargetMachineOptions::new("", "", features));
+            let results = run(&*compiled(text, &options), arguments);
+            assert_eq!(difference(&results, &expected, ulps), None, "{preset:?} {features}\n{text}");
+        }
+    }
 }
 
 /// Checks that both presets give `expected` exactly.
