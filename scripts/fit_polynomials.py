@@ -13,6 +13,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal, getcontext
+from fractions import Fraction
 from itertools import groupby
 
 getcontext().prec = 70
@@ -61,6 +62,43 @@ def erfc_fourth_root(u: Decimal) -> Decimal:
     return (1 - (1 + u) * erf_ratio((1 + u) ** 2)).sqrt().sqrt()
 
 
+def bernoulli_numbers(count: int) -> list[Decimal]:
+    """B(2), B(4) and so on."""
+    numbers = [Fraction(1)]
+    for n in range(1, 2 * count + 1):
+        numbers.append(-sum((math.comb(n + 1, k) * b for k, b in enumerate(numbers)), Fraction(0)) / (n + 1))
+    return [Decimal(b.numerator) / b.denominator for b in numbers[2::2]]
+
+
+BERNOULLI = bernoulli_numbers(16)
+SHIFT = 60
+"""The gamma functions are evaluated this far to the right, where their asymptotic series are accurate enough."""
+
+
+def lgamma(x: Decimal) -> Decimal:
+    y = x + SHIFT
+    tail = sum(b / (2 * k * (2 * k - 1) * y ** (2 * k - 1)) for k, b in enumerate(BERNOULLI, 1))
+    product = math.prod((x + k for k in range(SHIFT)), start=ONE)
+    return (y - ONE / 2) * y.ln() - y + (2 * PI).ln() / 2 + tail - product.ln()
+
+
+def digamma(x: Decimal) -> Decimal:
+    y = x + SHIFT
+    tail = sum(b / (2 * k * y ** (2 * k)) for k, b in enumerate(BERNOULLI, 1))
+    return y.ln() - 1 / (2 * y) - tail - sum(1 / (x + k) for k in range(SHIFT))
+
+
+def digamma_root() -> Decimal:
+    """The positive zero, by the secant method."""
+    a, b = Decimal("1.46"), Decimal("1.47")
+    while abs(a - b) > Decimal("1e-36"):
+        a, b = b, b - digamma(b) * (b - a) / (digamma(b) - digamma(a))
+    return b
+
+
+DIGAMMA_ROOT = digamma_root()
+
+
 def to_single(value: Decimal | float) -> float:
     return float(struct.unpack("f", struct.pack("f", float(value)))[0])
 
@@ -80,6 +118,8 @@ class Fit:
     weight: Callable[[Decimal], Decimal] = lambda target: 1 / target
     tail_only: bool = False
     """Whether the code applies the fixed coefficients itself."""
+    refits: bool = True
+    """Whether later coefficients make up for the rounding of earlier ones. For many terms around 0 that diverges."""
 
 
 def solve(rows: list[list[Decimal]]) -> list[Decimal]:
@@ -124,8 +164,9 @@ def derive(fit: Fit, terms: int, high: float, rounding: Callable[[Decimal], floa
     ys = [fit.target(x) for x in xs]
     weights = [fit.weight(y) for y in ys]
     coefficients: list[float] = []
+    known = fit.fixed if fit.refits else [rounding(exact) for exact in remez(xs, ys, weights, terms)]
     for i in range(terms):
-        coefficient = fit.fixed[i] if i < len(fit.fixed) else rounding(remez(xs, ys, weights, terms - i)[0])
+        coefficient = known[i] if i < len(known) else rounding(remez(xs, ys, weights, terms - i)[0])
         coefficients.append(float(coefficient))
         ys = [(y - Decimal(coefficient)) / x for x, y in zip(xs, ys, strict=True)]
         weights = [w * abs(x) for x, w in zip(xs, weights, strict=True)]
@@ -188,6 +229,16 @@ F64_FITS = [
         ATANH_LIMIT,
         (8, 8),
     ),
+    Fit("LGAMMA", "lgamma(2 + x) = x P(x)", lambda x: lgamma(2 + x) / x, -0.75, 0.25, (20, 20), refits=False),
+    Fit(
+        "DIGAMMA",
+        "digamma(3/2 + x) = (3/2 + x - root) P(x)",
+        lambda x: digamma(x + ONE * 3 / 2) / (x + ONE * 3 / 2 - DIGAMMA_ROOT),
+        -0.5,
+        0.5,
+        (22, 22),
+        refits=False,
+    ),
 ]
 
 
@@ -237,6 +288,8 @@ def main() -> None:
         pieces(PI / 2, [26, 53, 86]),
     )
     print_list("WIDE_HALF_PI_PARTS", "π/2, for reducing an `f32` in `f64`", pieces(PI / 2, [32]))
+    print_list("DIGAMMA_ROOT_PARTS", "The positive zero of digamma, less one", pieces(DIGAMMA_ROOT - 1, [53]))
+    print_list("BERNOULLI", "The Bernoulli numbers B(2), B(4) and so on", [float(b) for b in BERNOULLI[:9]])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ pub fn op_cost(op: &Op) -> usize {
         Op::Unary(Abs | Ceil | Floor | IsFinite | Negate | Not | Sign | Real | Imag | RoundNearestEven) => 1,
         Op::Unary(Sqrt | Rsqrt | Clz | Popcount | RoundNearestAfz) | Op::Binary(BinaryOp::Divide) => 6,
         Op::Binary(BinaryOp::Power | BinaryOp::Atan2 | BinaryOp::Remainder) => 50,
+        Op::Unary(Digamma | Lgamma) => 150,
         Op::Unary(_) => 20,
         Op::Gather(_) | Op::Transpose { .. } => 8,
         Op::Pad(_) | Op::Concatenate { .. } => 2,

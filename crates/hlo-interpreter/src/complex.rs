@@ -53,7 +53,7 @@ pub(crate) fn binary(op: BinaryOp, a: C, b: C) -> C {
         Multiply => a * b,
         Divide => divide(a, b),
         Power if b == C::ZERO || a == C::ONE => C::ONE,
-        Power if a == C::ZERO && b.re > 0.0 && b.im == 0.0 => C::ZERO,
+        Power if a == C::ZERO && b.re > 0.0 => C::ZERO,
         Power => {
             let logarithm = log(a);
             polar(libm::pow(abs(a), b.re) * libm::exp(-b.im * logarithm.im), (b * logarithm).im)

@@ -110,6 +110,17 @@ pub(crate) fn convert(from: ElementType, to: ElementType, bits: Bits) -> Bits {
     }
 }
 
+/// By the reflection formula, then the recurrence, then the first terms of the asymptotic series.
+fn digamma(x: f64) -> f64 {
+    use std::f64::consts::PI;
+    match x {
+        ..0.0 if x == x.round() => f64::NAN,
+        ..0.0 => digamma(1.0 - x) - PI / libm::tan(PI * (x - x.round())),
+        ..100.0 => digamma(x + 1.0) - 1.0 / x,
+        _ => libm::log(x) - 0.5 / x - (1.0 / 12.0 - (1.0 / 120.0 - 1.0 / 252.0 / (x * x)) / (x * x)) / (x * x),
+    }
+}
+
 fn float_unary(op: UnaryOp, x: f64) -> f64 {
     use UnaryOp::*;
     match op {
@@ -124,6 +135,7 @@ fn float_unary(op: UnaryOp, x: f64) -> f64 {
         Ceil => x.ceil(),
         Cos => libm::cos(x),
         Cosh => libm::cosh(x),
+        Digamma => digamma(x),
         Erf => libm::erf(x),
         Exp => libm::exp(x),
         Exp2 => libm::exp2(x),
@@ -131,6 +143,7 @@ fn float_unary(op: UnaryOp, x: f64) -> f64 {
         Floor => x.floor(),
         Imag => 0.0,
         IsFinite => x.is_finite().into(),
+        Lgamma => libm::lgamma(x),
         Log => libm::log(x),
         Log1p => libm::log1p(x),
         Log2 => libm::log2(x),

@@ -18,6 +18,8 @@ pub enum UnaryOp {
     Clz,
     Cos,
     Cosh,
+    /// XLA has no such op. It stands for a custom call, so that the call can be fused.
+    Digamma,
     Erf,
     Exp,
     Exp2,
@@ -25,6 +27,8 @@ pub enum UnaryOp {
     Floor,
     Imag,
     IsFinite,
+    /// Like `Digamma`, this stands for a custom call.
+    Lgamma,
     Log,
     Log1p,
     Log2,

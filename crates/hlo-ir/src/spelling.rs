@@ -33,7 +33,7 @@ spell!(UnaryOp:
     Expm1 "exponential-minus-one", Floor "floor", Imag "imag", IsFinite "is-finite", Log "log", Log1p "log-plus-one",
     Log2 "log2", Logistic "logistic", Negate "negate", Not "not", Popcount "popcnt", Real "real",
     RoundNearestAfz "round-nearest-afz", RoundNearestEven "round-nearest-even", Rsqrt "rsqrt", Sign "sign",
-    Sin "sine", Sinh "sinh", Sqrt "sqrt", Tan "tan", Tanh "tanh",
+    Sin "sine", Sinh "sinh", Sqrt "sqrt", Tan "tan", Tanh "tanh", Digamma "digamma", Lgamma "lgamma",
 );
 spell!(BinaryOp:
     Add "add", And "and", Atan2 "atan2", Complex "complex", Divide "divide", Maximum "maximum", Minimum "minimum",

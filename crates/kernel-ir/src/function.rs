@@ -128,14 +128,6 @@ pub enum Cast {
     ToHalf,
 }
 
-/// Functions that the runtime provides, called one lane at a time. They are for rare slow paths, on the CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Library {
-    Sin,
-    Cos,
-    Tan,
-}
-
 /// The range of work that a call of the kernel is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Bound {
@@ -199,7 +191,6 @@ pub enum Inst {
     Shuffle(ValueId, Box<[u32]>),
     /// Whether any lane is true.
     Any(ValueId),
-    Library(Library, ValueId),
     /// The `I32` of the thread of this warp whose number differs in these bits. The whole warp must get here.
     Exchange(ValueId, u32),
     /// Waits for every thread of the block.

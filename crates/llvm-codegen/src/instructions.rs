@@ -3,7 +3,7 @@
 use inkwell::types::{BasicTypeEnum, VectorType};
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, InstructionOpcode as Opcode};
 use inkwell::{FloatPredicate, IntPredicate};
-use kernel_ir::{Binary, Cast, Function, Inst, Library, Predicate, Scalar, Type, Unary};
+use kernel_ir::{Binary, Cast, Function, Inst, Predicate, Scalar, Type, Unary};
 
 use crate::translate::{Built, Translator, with_lanes};
 
@@ -53,7 +53,6 @@ impl<'c> Translator<'c, '_> {
                     .try_fold(lane(0)?, |any, at| self.binary(Binary::Or, any, lane(at)?, Scalar::Bool))
             }
             Inst::Any(vector) => self.intrinsic("llvm.vector.reduce.or", &[self.value(vector)]),
-            Inst::Library(library, operand) => self.library(library, self.value(operand), ty),
             _ => unreachable!("{inst:?} is not arithmetic"),
         }
     }
@@ -165,41 +164,5 @@ impl<'c> Translator<'c, '_> {
             (_, false, false, false) => Opcode::Trunc,
         };
         convert(opcode, value, result)
-    }
-
-    /// A loop over the lanes keeps this rare path short.
-    fn library(&self, library: Library, x: BasicValueEnum<'c>, ty: Type) -> Built<'c> {
-        let names = match library {
-            Library::Sin => ["sinf", "sin"],
-            Library::Cos => ["cosf", "cos"],
-            Library::Tan => ["tanf", "tan"],
-        };
-        let (name, element) = (names[usize::from(ty.scalar == Scalar::F64)], self.llvm_type(Type { lanes: 1, ..ty }));
-        let declare =
-            || self.module.add_function(name, element.into_float_type().fn_type(&[element.into()], false), None);
-        let callee = self.module.get_function(name).unwrap_or_else(declare);
-        let call = |x: BasicValueEnum<'c>| {
-            Ok(self.builder.build_call(callee, &[x.into()], "")?.try_as_basic_value().unwrap_basic())
-        };
-        if ty.lanes == 1 {
-            return call(x);
-        }
-        let (builder, counter) = (&self.builder, self.context.i32_type());
-        let (before, after, each_lane) = (self.current_block(), self.new_block(), self.new_block());
-        builder.build_unconditional_branch(each_lane)?;
-        builder.position_at_end(each_lane);
-        let (lane_phi, vector_phi) = (builder.build_phi(counter, "")?, builder.build_phi(x.get_type(), "")?);
-        let (lane, vector) =
-            (lane_phi.as_basic_value().into_int_value(), vector_phi.as_basic_value().into_vector_value());
-        let updated =
-            builder.build_insert_element(vector, call(builder.build_extract_element(vector, lane, "")?)?, lane, "")?;
-        let next = builder.build_int_add(lane, counter.const_int(1, false), "")?;
-        lane_phi.add_incoming(&[(&counter.const_zero(), before), (&next, each_lane)]);
-        vector_phi.add_incoming(&[(&x, before), (&updated, each_lane)]);
-        let has_more =
-            builder.build_int_compare(IntPredicate::ULT, next, counter.const_int(ty.lanes.into(), false), "")?;
-        builder.build_conditional_branch(has_more, each_lane, after)?;
-        builder.position_at_end(after);
-        Ok(updated.into())
     }
 }

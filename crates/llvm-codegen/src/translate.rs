@@ -94,11 +94,11 @@ impl<'c, 'm> Translator<'c, 'm> {
         unsafe { BasicValueEnum::new(LLVMBuildFreeze(self.builder.as_mut_ptr(), value.as_value_ref(), c"".as_ptr())) }
     }
 
-    pub(crate) fn current_block(&self) -> BasicBlock<'c> {
+    fn current_block(&self) -> BasicBlock<'c> {
         self.builder.get_insert_block().expect("the builder is positioned")
     }
 
-    pub(crate) fn new_block(&self) -> BasicBlock<'c> {
+    fn new_block(&self) -> BasicBlock<'c> {
         self.context.insert_basic_block_after(self.current_block(), "")
     }
 

@@ -11,7 +11,9 @@ pub(super) fn unary(site: &Site, op: UnaryOp) -> Result<ArrayShape> {
         Negate => element != ElementType::Pred,
         Not => !is_inexact(element),
         Clz | Popcount => element.is_integer(),
-        Cbrt | Ceil | Erf | Floor | IsFinite | RoundNearestAfz | RoundNearestEven => element.is_float(),
+        Cbrt | Ceil | Digamma | Erf | Floor | IsFinite | Lgamma | RoundNearestAfz | RoundNearestEven => {
+            element.is_float()
+        }
         Acos | Acosh | Asin | Asinh | Atanh | Cos | Cosh | Exp | Exp2 | Expm1 | Imag | Log | Log1p | Log2
         | Logistic | Real | Rsqrt | Sin | Sinh | Sqrt | Tan | Tanh => is_inexact(element),
     })?;

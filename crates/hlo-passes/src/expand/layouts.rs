@@ -1,6 +1,6 @@
 //! Spells out what layouts mean to `bitcast` and custom calls, and replaces the custom calls that are plain ops.
 
-use hlo_ir::{ArrayShape, CustomCall, Dims, ElementType, Instruction, Module, Op, Shape};
+use hlo_ir::{ArrayShape, CustomCall, Dims, ElementType, Instruction, Module, Op, Shape, UnaryOp};
 
 use super::build::reinterpret;
 use crate::PassError;
@@ -15,7 +15,9 @@ pub(crate) fn run(module: Module) -> Result<Module, PassError> {
 fn applies(op: &Op) -> bool {
     match op {
         Op::Bitcast => true,
-        Op::CustomCall(call) => call.operand_layouts.is_some() || call.is_identity() || call.is_top_k(),
+        Op::CustomCall(call) => {
+            call.operand_layouts.is_some() || call.is_identity() || call.is_top_k() || named_function(call).is_some()
+        }
         _ => false,
     }
 }
@@ -31,12 +33,32 @@ fn expand<'e>(
             let values = instruction.shape.leaves()[0];
             emitter.infer(Op::TopK { k: values.dims()[values.rank() - 1], largest: true }, operands)
         }
+        Op::CustomCall(call) if let Some(function) = math_function(call, instruction, operands) => {
+            operands[0].unary(function)
+        }
+        Op::CustomCall(call) if call.operand_layouts.is_none() => return Ok(None),
         Op::CustomCall(call) => row_major_call(emitter, instruction, call, operands),
         _ => from_physical(to_physical(operands[0], &operands[0].array()), instruction.array()),
     };
     // A bitcast of this value has yet to read the declared layout from it.
     let lost_layout = instruction.shape.as_array().is_some() && value.shape() != instruction.shape;
     Ok(Some(if lost_layout { emitter.push(Op::Copy, &[value], instruction.shape.clone()) } else { value }))
+}
+
+fn named_function(call: &CustomCall) -> Option<UnaryOp> {
+    match call.target.as_str() {
+        "cpu_lgamma_ffi" | "cu_lgamma_ffi" => Some(UnaryOp::Lgamma),
+        "cpu_digamma_ffi" | "cu_digamma_ffi" => Some(UnaryOp::Digamma),
+        _ => None,
+    }
+}
+
+/// The elementwise op that a call stands for. A call with other shapes is left for its handler to refuse.
+fn math_function(call: &CustomCall, instruction: &Instruction, operands: &[Node<'_>]) -> Option<UnaryOp> {
+    let ([operand], Shape::Array(result)) = (operands, &instruction.shape) else { return None };
+    let is_alike = operand.shape().without_layout() == instruction.shape.without_layout();
+    let is_laid_out_alike = call.operand_layouts.iter().flatten().all(|layout| *layout == instruction.shape);
+    named_function(call).filter(|_| is_alike && is_laid_out_alike && result.element_type().is_float())
 }
 
 /// The handler sees logical dimensions over bytes that are in the order it asked for.

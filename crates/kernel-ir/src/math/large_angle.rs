@@ -1,12 +1,14 @@
 //! Payne and Hanek's reduction of an angle of any size: its significand is multiplied by those bits of 2/π that decide
 //! the quadrant and the fraction.
+//!
+//! Earlier bits only add whole turns, and later ones are too small to show. So the exponent picks a window of three
+//! words, and the low words of the integer product are the angle as a fixed-point fraction of a turn.
 
-use std::f64::consts::FRAC_PI_2;
+use std::f64::consts::{FRAC_PI_2, TAU};
 
 use hlo_ir::{BinaryOp, ElementType};
 
-use super::remainder::significand_and_exponent;
-use super::{by_type, two_to};
+use super::{by_type, exponent_bias, mantissa_bits, two_to};
 use crate::{Cast, Predicate, Scalar, Value, elemental};
 
 /// The bits of 2/π, from the one of weight 2⁶³ down.
@@ -36,24 +38,65 @@ const TWO_OVER_PI: [u64; 20] = [
 /// What `FRAC_PI_2` lacks of π/2.
 const HALF_PI_TAIL: f64 = 6.123233995736766e-17;
 
-/// For `|x|` of at least 2¹⁷: the nearest number of quarter turns, modulo 4, and the `F64` that is left of `|x|`.
-pub(super) fn reduce(x: Value<'_>) -> (Value<'_>, Value<'_>) {
-    let (wide, words_needed) = (x.cast(Cast::Signed, Scalar::F64), by_type(x, 6, TWO_OVER_PI.len()));
-    let (significand, exponent) = significand_and_exponent(wide);
-    // Earlier bits of 2/π only add whole turns.
-    let first_bit = exponent - (1075 - 62);
-    let (first_word, shift) = (first_bit >> 6, first_bit & 63);
-    let word = |offset: usize| {
-        let candidates = TWO_OVER_PI[offset..words_needed - 3 + offset].iter().zip(0..);
-        candidates
-            .fold(exponent.like(0), |chosen, (&bits, at)| first_word.eq(at).select(exponent.like(bits as i64), chosen))
-    };
-    let window = |at: usize| (word(at) << shift) | (word(at + 1) >> 1 >> (shift ^ 63));
-    let high_half = |at: usize| elemental::binary(BinaryOp::Mulhi, ElementType::U64, significand, window(at));
-    let low = significand * window(1) + high_half(2);
-    let carry = low.compare(Predicate::LtUnsigned, high_half(2)).cast(Cast::Unsigned, Scalar::I64);
-    let high = significand * window(0) + high_half(1) + carry;
+/// The angle whose multiples are subtracted.
+#[derive(Clone, Copy)]
+pub(super) enum Step {
+    HalfTurn,
+    QuarterTurn,
+}
 
+/// An angle is large if its magnitude is above two to this power.
+pub(super) fn least_exponent(x: Value<'_>) -> i64 {
+    by_type(x, 17, 20)
+}
+
+/// The 64 bits of [`TWO_OVER_PI`] from `position` on.
+fn bits_at(position: usize) -> u64 {
+    let pair = u128::from(TWO_OVER_PI[position / 64]) << 64 | u128::from(TWO_OVER_PI[position / 64 + 1]);
+    (pair << (position % 64) >> 64) as u64
+}
+
+/// The fraction of a turn in a large `|x|`, as a high and a low word that are each as wide as `x`.
+fn fraction_of_turn(x: Value<'_>) -> [Value<'_>; 2] {
+    let (bits, width) = (x.abs().to_bits(), i64::from(x.scalar().bits()));
+    let significand = (bits & ((1_i64 << mantissa_bits(x)) - 1)) | (1_i64 << mantissa_bits(x));
+    let offset = (bits >> mantissa_bits(x)) - (exponent_bias(x) + least_exponent(x));
+
+    // Each bit of the offset halves the list of words in which the window can lie, which needs no table in memory.
+    let (first_bit, mut choices) = (62 + least_exponent(x) - mantissa_bits(x), by_type(x, 4, 16));
+    let word = |number: i64| bits.like((bits_at((first_bit + number * width) as usize) >> (64 - width)) as i64);
+    let mut words: Vec<_> = (0..choices + 3).map(word).collect();
+    while choices > 1 {
+        choices /= 2;
+        let is_later = (offset & (choices * width)).ne(0);
+        let pairs = words.iter().zip(&words[choices as usize..]);
+        words = pairs.map(|(&earlier, &later)| is_later.select(later, earlier)).collect();
+    }
+    let shift = offset & (width - 1);
+    let window = |at: usize| (words[at] << shift) | (words[at + 1] >> 1 >> (shift ^ (width - 1)));
+
+    let unsigned = by_type(x, ElementType::U32, ElementType::U64);
+    let high_half = |at: usize| elemental::binary(BinaryOp::Mulhi, unsigned, significand, window(at));
+    let low = significand * window(1) + high_half(2);
+    let carry = low.compare(Predicate::LtUnsigned, high_half(2)).cast(Cast::Unsigned, bits.scalar());
+    [significand * window(0) + high_half(1) + carry, low]
+}
+
+/// For a large `F32`: the number of steps nearest to `|x| + quarter_turns * π/2`, within a turn, and the angle left.
+pub(super) fn reduce_single(x: Value<'_>, quarter_turns: i64, step: Step) -> (Value<'_>, Value<'_>) {
+    let [high, low] = fraction_of_turn(x);
+    let high = high + (quarter_turns << 30);
+    let step_bits: i64 = if let Step::HalfTurn = step { 31 } else { 30 };
+    let steps = (high + (1_i64 << (step_bits - 1))) >> step_bits;
+    let [head, tail] = [high - (steps << step_bits), low >> 1].map(|word| word.cast(Cast::Signed, Scalar::F64));
+    let rest = (tail.mul_add(two_to(-31), head) * (TAU * two_to(-32))).cast(Cast::Signed, Scalar::F32);
+    // The product with zero turns an infinite angle into NaN.
+    (steps, x.mul_add(0.0, rest))
+}
+
+/// For a large `F64`: the number of quarter turns nearest to `|x|`, modulo 4, and the angle left.
+pub(super) fn reduce_double(x: Value<'_>) -> (Value<'_>, Value<'_>) {
+    let [high, low] = fraction_of_turn(x);
     // The top two bits count quarter turns, and the other 126 are the fraction of one.
     let quarter_turns = (high + (1 << 61)) >> 62;
     let fraction = high - (quarter_turns << 62);
@@ -61,6 +104,5 @@ pub(super) fn reduce(x: Value<'_>) -> (Value<'_>, Value<'_>) {
     let rounded_off = (fraction - head.cast(Cast::Signed, Scalar::I64)).cast(Cast::Signed, Scalar::F64);
     let tail = low.cast(Cast::Unsigned, Scalar::F64).fma(two_to(-64), rounded_off);
     let rest = head.fma(FRAC_PI_2, head.fma(HALF_PI_TAIL, tail * FRAC_PI_2));
-    // The product with zero turns an infinite angle into NaN.
-    (quarter_turns, rest.fma(two_to(-62), wide * 0.0))
+    (quarter_turns, rest.fma(two_to(-62), x * 0.0))
 }

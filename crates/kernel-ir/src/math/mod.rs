@@ -1,10 +1,11 @@
 //! Transcendental functions of `F32` and `F64` values, as inline code that treats every lane alike.
 //!
-//! Each stays within 3 ULP whether or not `mul_add` is fused, keeps subnormals, and gives C99's special values.
+//! Each but the gamma functions stays within 3 ULP whether or not `mul_add` is fused, keeps subnormals, and gives C99's special values.
 
 mod coefficients;
 mod erf;
 mod exponential;
+mod gamma;
 mod hyperbolic;
 mod inverse_trigonometry;
 mod large_angle;
@@ -16,6 +17,7 @@ mod trigonometry;
 
 pub(crate) use erf::erf;
 pub(crate) use exponential::{exp, exp2, expm1, logistic};
+pub(crate) use gamma::{digamma, lgamma};
 pub(crate) use hyperbolic::{acosh, asinh, atanh, cosh, sinh, tanh};
 pub(crate) use inverse_trigonometry::{acos, asin, atan2};
 pub(crate) use logarithm::{log, log1p, log2};

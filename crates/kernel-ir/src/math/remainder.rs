@@ -4,7 +4,7 @@ use super::{copy_sign, exponent_bias, from_exponent, mantissa_bits, two_to};
 use crate::{Binary, Cast, Scalar, Value};
 
 /// The integer significand and the biased exponent of a float's magnitude, as `I64`.
-pub(super) fn significand_and_exponent(x: Value<'_>) -> (Value<'_>, Value<'_>) {
+fn significand_and_exponent(x: Value<'_>) -> (Value<'_>, Value<'_>) {
     let bits = x.abs().to_bits().cast(Cast::Unsigned, Scalar::I64);
     let exponent = (bits >> mantissa_bits(x)).binary(Binary::Max, 1);
     (bits - ((exponent - 1) << mantissa_bits(x)), exponent)
@@ -13,7 +13,7 @@ pub(super) fn significand_and_exponent(x: Value<'_>) -> (Value<'_>, Value<'_>) {
 /// Long division of the significands, by as many bits at a time as fit in 64.
 pub(crate) fn remainder<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
     let builder = x.builder();
-    if builder.arithmetic().has_library {
+    if builder.arithmetic().has_fmod {
         return x.binary(Binary::Remainder, y);
     }
     let (x, y) = (x.splat(y.lanes()), y.splat(x.lanes()));

@@ -3,8 +3,9 @@
 use std::f64::consts::{FRAC_1_PI, FRAC_2_PI};
 
 use super::coefficients::{COS, COT, FUSED_SIN, HALF_PI_PARTS, SIN, WIDE_HALF_PI_PARTS};
-use super::{by_type, horner, large_angle, odd_polynomial_of, polynomial, round_product, two_to};
-use crate::{Cast, Library, Scalar, Value};
+use super::large_angle::{self, Step};
+use super::{horner, odd_polynomial_of, polynomial, round_product, two_to};
+use crate::{Cast, Scalar, Value};
 
 /// `x - count * quarter_turns * π/2`.
 fn subtract_parts<'b>(x: Value<'b>, count: Value<'b>, quarter_turns: f64, parts: &[f64]) -> Value<'b> {
@@ -17,21 +18,24 @@ fn subtract_widened<'b>(x: Value<'b>, count: Value<'b>, quarter_turns: f64) -> V
     subtract_parts(x, count, quarter_turns, WIDE_HALF_PI_PARTS).cast(Cast::Signed, Scalar::F32)
 }
 
-/// Takes a slow path for the lanes whose multiple of π/2 is too large to subtract accurately.
-fn with_large_arguments<'b>(x: Value<'b>, usual: Value<'b>, function: Library) -> Value<'b> {
-    let too_large = x.abs().gt(two_to(by_type(x, 17, 20)));
-    let slowly = || if x.builder().arithmetic().has_library { x.call(function) } else { of_large_angle(x, function) };
-    x.builder().replace_if_any(too_large, usual, || too_large.select(slowly(), usual))
+/// Runs `of_large_angle` only if the multiple of π/2 in some lane is too large to subtract accurately.
+fn with_large_angles<'b>(x: Value<'b>, usual: Value<'b>, of_large_angle: impl FnOnce() -> Value<'b>) -> Value<'b> {
+    let is_large = x.abs().gt(two_to(large_angle::least_exponent(x)));
+    x.builder().replace_if_any(is_large, usual, || is_large.select(of_large_angle(), usual))
 }
 
-fn of_large_angle(x: Value<'_>, function: Library) -> Value<'_> {
-    let (quarter_turns, r) = large_angle::reduce(x);
-    let of_magnitude = match function {
-        Library::Sin => sine_in_quadrant(r, quarter_turns),
-        Library::Cos => return sine_in_quadrant(r, quarter_turns + 1).cast(Cast::Signed, x.scalar()),
-        Library::Tan => tangent_in_quadrant(r, quarter_turns),
-    };
-    let of_magnitude = of_magnitude.cast(Cast::Signed, x.scalar());
+/// `sin(|x| + quarter_turns * π/2)` of a large `x`.
+fn large_sine(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
+    if x.scalar() == Scalar::F64 {
+        let (quadrant, r) = large_angle::reduce_double(x);
+        return sine_in_quadrant(r, quadrant + quarter_turns);
+    }
+    let (half_turns, r) = large_angle::reduce_single(x, quarter_turns, Step::HalfTurn);
+    reduced_sine((r.to_bits() ^ (half_turns << 31)).to_float_bits(), r * r)
+}
+
+/// An odd function of `x`, given its value at `|x|`.
+fn odd<'b>(x: Value<'b>, of_magnitude: Value<'b>) -> Value<'b> {
     x.lt(0.0).select(-of_magnitude, of_magnitude)
 }
 
@@ -56,8 +60,8 @@ fn single_sine<'b>(x: Value<'b>, count: Value<'b>, parity: Value<'b>) -> Value<'
     reduced_sine((r.to_bits() ^ (parity << 31)).to_float_bits(), rough * rough)
 }
 
-/// `sin(x + quarter_turns * π/2)` of an `F64`.
-fn double_sine(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
+/// `sin(x + quarter_turns * π/2)` of an `F64` that is not large.
+pub(super) fn double_sine(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
     let k = round_product(x, FRAC_2_PI, 0);
     let r = subtract_parts(x, k.value, 1.0, HALF_PI_PARTS.double);
     sine_in_quadrant(r, if quarter_turns == 0 { k.bits } else { k.bits + quarter_turns })
@@ -75,7 +79,7 @@ pub(crate) fn sin(x: Value<'_>) -> Value<'_> {
     } else {
         double_sine(x, 0)
     };
-    with_large_arguments(x, usual, Library::Sin)
+    with_large_angles(x, usual, || odd(x, large_sine(x, 0)))
 }
 
 pub(crate) fn cos(x: Value<'_>) -> Value<'_> {
@@ -85,7 +89,7 @@ pub(crate) fn cos(x: Value<'_>) -> Value<'_> {
     } else {
         double_sine(x, 1)
     };
-    with_large_arguments(x, usual, Library::Cos)
+    with_large_angles(x, usual, || large_sine(x, 1))
 }
 
 pub(crate) fn tan(x: Value<'_>) -> Value<'_> {
@@ -95,7 +99,13 @@ pub(crate) fn tan(x: Value<'_>) -> Value<'_> {
     } else {
         subtract_parts(x, k.value, 1.0, HALF_PI_PARTS.double)
     };
-    with_large_arguments(x, tangent_in_quadrant(r, k.bits), Library::Tan)
+    with_large_angles(x, tangent_in_quadrant(r, k.bits), || {
+        let (quadrant, r) = match x.scalar() {
+            Scalar::F32 => large_angle::reduce_single(x, 0, Step::QuarterTurn),
+            _ => large_angle::reduce_double(x),
+        };
+        odd(x, tangent_in_quadrant(r, quadrant))
+    })
 }
 
 fn tangent_in_quadrant<'b>(r: Value<'b>, quadrant: Value<'b>) -> Value<'b> {

@@ -159,7 +159,7 @@ fn power<'e>(base: Complex<'e>, exponent: Complex<'e>) -> Complex<'e> {
     let base_is = |value: f64| base.compare(Eq, base.like(value));
     let is_infinity = base_is(f64::INFINITY);
     general
-        .unless((base.is_zero() & grows) | (is_infinity & shrinks), base.like(0.0))
+        .unless((base.is_zero() & exponent.re.compare(Gt, 0.0)) | (is_infinity & shrinks), base.like(0.0))
         .unless(is_infinity & grows, base.like(f64::INFINITY))
         .unless(exponent.is_zero() | base_is(1.0), base.like(1.0))
 }
