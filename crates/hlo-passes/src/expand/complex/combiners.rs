@@ -58,7 +58,7 @@ fn flatten<'e>(values: &[Node<'e>]) -> Vec<Node<'e>> {
     flat
 }
 
-fn is_sum(computation: &Computation) -> bool {
+pub(super) fn is_sum(computation: &Computation) -> bool {
     let adds_parts = |sum: InstrId, which: UnaryOp| {
         let has_term = |parameter: &InstrId| {
             let mut terms = computation[sum].operands.iter().map(|&term| &computation[term]);

@@ -5,7 +5,9 @@
 
 mod combiners;
 mod functions;
+mod interleaved;
 mod number;
+mod products;
 
 use hlo_ir::{ArrayShape, BinaryOp, Computation, Dims, ElementType, Instruction, Literal, Module, Op, UnaryOp};
 
@@ -19,6 +21,7 @@ use crate::node::Node;
 ///
 /// Tuples must be flat, combiners free of calls, and the operands of a complex dot or convolution of its type.
 pub(crate) fn run(module: Module) -> Result<Module, PassError> {
+    let module = rewrite(module, interleaved::is_small_scatter, interleaved::without_combiner)?;
     let module = rewrite(module, applies, split)?;
     rewrite(module, |instruction, _| is_part(&instruction.op) || instruction.op == Op::Binary(BinaryOp::Complex), pack)
 }
@@ -40,6 +43,9 @@ fn split<'e>(
     instruction: &Instruction,
     operands: &[Node<'e>],
 ) -> Result<Option<Node<'e>>, PassError> {
+    if let Some(value) = interleaved::on_pairs(instruction, operands) {
+        return Ok(Some(value));
+    }
     let op = &instruction.op;
     let z = |position: usize| Complex::of(operands[position]);
     let unsupported = || PassError::unsupported(instruction, format!("{} of complex numbers", op.name()));
@@ -70,6 +76,7 @@ fn split<'e>(
         Op::Unary(function) => functions::unary(*function, z(0)).ok_or_else(unsupported)?,
         Op::Binary(function) => functions::binary(*function, z(0), z(1)).ok_or_else(unsupported)?,
         Op::Clamp => z(1).maximum(z(0)).minimum(z(2)),
+        Op::Dot(dot) if let Some(product) = products::dot(dot, operands, instruction.array()) => product,
         Op::Dot(_) | Op::Convolution(_) => {
             let shape = part_shape(instruction.array());
             z(0).product(z(1), |lhs, rhs| emitter.push(op.clone(), &[lhs, rhs], shape.clone()))
@@ -90,6 +97,13 @@ fn split<'e>(
         _ => return Ok(None),
     };
     Ok(Some(value.join()))
+}
+
+/// Whether a complex array lies in memory as pairs, instead of being computed here from its parts. A scalar is left to
+/// its parts anyway, since it may be in a combiner.
+fn is_stored(node: Node<'_>) -> bool {
+    let array = node.array();
+    node.op() != Op::Binary(BinaryOp::Complex) && array.element_count() > 1 && array.rank() < hlo_ir::limits::MAX_RANK
 }
 
 fn part_shape(shape: &ArrayShape) -> ArrayShape {
