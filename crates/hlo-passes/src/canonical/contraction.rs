@@ -2,6 +2,7 @@
 
 use hlo_ir::{ArrayShape, Convolution, Dims, ElementType, Op, PadDim};
 
+use super::input_dilation;
 use super::window::take_padding;
 use crate::PassOptions;
 use crate::node::Node;
@@ -48,39 +49,55 @@ pub(super) fn accumulated<'e>(op: Op, operands: [Node<'e>; 2], result: &ArraySha
     operands[0].emitter().push(op, &operands, result.with_element_type(sum_type)).convert(result_type)
 }
 
-/// Emits a convolution whose window only slides: padding, dilation of the input and reversal become ops of their own.
+/// Emits convolutions whose windows only slide: padding, dilation of the input and reversal become ops of their own.
 pub(super) fn convolution<'e>(
     original: &Convolution,
     operands: &[Node<'e>],
     result: &ArrayShape,
     options: PassOptions,
 ) -> Node<'e> {
-    let (mut convolution, mut input, mut kernel) = (original.clone(), operands[0], operands[1]);
-    let mut padding = vec![PadDim::default(); result.rank()];
-    let mut reversed = Dims::new();
-    for (dim, window) in convolution.window.iter_mut().enumerate() {
-        padding[original.input_spatial[dim]] = take_padding(window);
-        if std::mem::take(&mut window.reversed) {
-            reversed.push(original.kernel_spatial[dim]);
-        }
-    }
-    if padding.iter().any(|dim| *dim != PadDim::default()) {
-        // A type without a zero is widened first.
-        let has_zero = input.element_type() != ElementType::F8E8M0FNU;
-        input = if has_zero { input } else { input.convert(ElementType::F32) }.pad(0.0, padding);
-    }
+    let (mut convolution, input, mut kernel) = (original.clone(), operands[0], operands[1]);
+    let windows = convolution.window.iter_mut().zip(&original.kernel_spatial);
+    let reversed: Dims =
+        windows.filter_map(|(window, &dim)| std::mem::take(&mut window.reversed).then_some(dim)).collect();
     if !reversed.is_empty() {
         kernel = kernel.emitter().infer(Op::Reverse { dimensions: reversed }, &[kernel]);
     }
-    let is_grouped = original.feature_group_count * original.batch_group_count > 1;
+    if let Some(interleaved) = input_dilation::by_phases(&convolution, [input, kernel], result, options) {
+        return interleaved;
+    }
+    let mut padding = vec![PadDim::default(); result.rank()];
+    for (window, &dim) in convolution.window.iter_mut().zip(&original.input_spatial) {
+        padding[dim] = take_padding(window);
+    }
+    sliding(convolution, [padded(input, padding), kernel], result, options)
+}
+
+/// Pads with zeros. A type that has no zero is widened first.
+pub(super) fn padded(array: Node<'_>, padding: Vec<PadDim>) -> Node<'_> {
+    match array.element_type() {
+        _ if padding.iter().all(|dim| *dim == PadDim::default()) => array,
+        ElementType::F8E8M0FNU => array.convert(ElementType::F32).pad(0.0, padding),
+        _ => array.pad(0.0, padding),
+    }
+}
+
+/// Emits a convolution whose window only slides.
+pub(super) fn sliding<'e>(
+    mut convolution: Convolution,
+    [input, kernel]: [Node<'e>; 2],
+    result: &ArrayShape,
+    options: PassOptions,
+) -> Node<'e> {
+    let is_grouped = convolution.feature_group_count * convolution.batch_group_count > 1;
     let op = Op::Convolution(Box::new(convolution.clone()));
-    if !is_grouped || original.output_feature <= 1 || !runs_as_gemm(&op, &kernel.array(), result, options) {
+    if !is_grouped || convolution.output_feature <= 1 || !runs_as_gemm(&op, &kernel.array(), result, options) {
         return accumulated(op, [input, kernel], result);
     }
     // Each group is one matrix of the GEMM's batch, so the features must come first in memory.
-    let feature = original.output_feature;
+    let feature = convolution.output_feature;
     let moved = |dim: usize| if dim == feature { 0 } else { dim + usize::from(dim < feature) };
-    (convolution.output_feature, convolution.output_batch) = (0, moved(original.output_batch));
+    (convolution.output_feature, convolution.output_batch) = (0, moved(convolution.output_batch));
     convolution.output_spatial.iter_mut().for_each(|dim| *dim = moved(*dim));
     let mut dims = Dims::from_slice(result.dims());
     dims[..=feature].rotate_right(1);

@@ -1,6 +1,7 @@
 //! Puts ops in the forms that fuse and run well, and that `hlo-indexing` describes.
 
 mod contraction;
+mod input_dilation;
 mod reduce;
 mod window;
 
