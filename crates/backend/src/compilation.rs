@@ -56,6 +56,7 @@ impl<'o> Compilation<'o> {
         let pass_options = PassOptions {
             flatten_after_fusion: self.options.flatten_after_fusion(),
             is_for_gpu: B::PLATFORM == Platform::Gpu,
+            platform_dependent_math: self.options.platform_dependent_math(),
         };
         if !self.options.simplification() {
             module = hlo_ir::isolate_instructions(module);

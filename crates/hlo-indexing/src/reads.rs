@@ -136,7 +136,7 @@ pub fn update_target(
 }
 
 /// The gather that reads the elements that `scatter` writes.
-fn inverse_gather(scatter: &Scatter, operand_rank: usize, update_dims: &[usize]) -> Gather {
+pub fn inverse_gather(scatter: &Scatter, operand_rank: usize, update_dims: &[usize]) -> Gather {
     let mut window_sizes = scatter.update_window_dims.iter().map(|&dim| update_dims[dim]);
     let is_window = |dim| !scatter.inserted_window_dims.contains(&dim) && !scatter.input_batching_dims.contains(&dim);
     Gather {

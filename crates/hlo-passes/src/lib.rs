@@ -25,6 +25,8 @@ pub struct PassOptions {
     pub flatten_after_fusion: bool,
     /// The GPU backend splits long reductions itself, and has a tiled kernel for integer products.
     pub is_for_gpu: bool,
+    /// A loop may add a sparse update in place, which can change the order of a sum and the sign of a zero.
+    pub platform_dependent_math: bool,
 }
 
 /// A named rewrite of a whole module.

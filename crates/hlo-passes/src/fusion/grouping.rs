@@ -4,11 +4,12 @@
 //! and thus exactly how often computing it in place would repeat it.
 
 use hlo_indexing::{Atom, Index, Loops, Position, Start, VariableSet, linearize};
-use hlo_ir::{Computation, ElementType, InstrId, Instruction, Op};
-use rustc_hash::{FxHashMap, FxHashSet};
+use hlo_ir::{Computation, ElementType, InstrId, Instruction, Module, Op};
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::cost::{self, Recomputation, Role};
+use super::overwrites::{Overwrites, storage_of, update_targets};
 use crate::PassOptions;
 
 /// LLVM's time grows faster than a kernel does, and the emitters recurse through one.
@@ -43,6 +44,8 @@ pub(super) struct Group {
     /// The stored values that it reads, and where. The arrays that it updates in place are not listed.
     pub(super) loads: Vec<(InstrId, Position)>,
     pub(super) has_column_reduction: bool,
+    /// It saves part of an array that is about to be updated in place, so it must not wait for other work.
+    pub(super) is_early_read: bool,
 }
 
 /// A kernel: a group, and which piece of it if its root is a `concatenate`.
@@ -64,14 +67,13 @@ struct Grouper<'c> {
     recomputations: Vec<Recomputation>,
     uses: Vec<SmallVec<[Use; 1]>>,
     must_store: Vec<bool>,
-    /// For an array that a later instruction updates in place, that instruction.
-    overwriter: FxHashMap<InstrId, InstrId>,
+    overwrites: Overwrites,
     groups: Vec<Group>,
     symbol_count: u32,
 }
 
 /// Returns the groups from the last to the first, and which instructions yield a stored value.
-pub(super) fn group(computation: &Computation, options: PassOptions) -> (Vec<Group>, Vec<bool>) {
+pub(super) fn group(module: &Module, computation: &Computation, options: PassOptions) -> (Vec<Group>, Vec<bool>) {
     let roles: Vec<Role> =
         computation.instructions().iter().map(|instruction| cost::role(computation, instruction, options)).collect();
     let mut grouper = Grouper {
@@ -81,7 +83,7 @@ pub(super) fn group(computation: &Computation, options: PassOptions) -> (Vec<Gro
         uses: roles.iter().map(|_| SmallVec::new()).collect(),
         must_store: vec![false; roles.len()],
         roles,
-        overwriter: FxHashMap::default(),
+        overwrites: Overwrites::of(module, computation),
         groups: Vec::new(),
         symbol_count: 0,
     };
@@ -90,15 +92,6 @@ pub(super) fn group(computation: &Computation, options: PassOptions) -> (Vec<Gro
         grouper.visit(id, instruction);
     }
     (grouper.groups, grouper.must_store)
-}
-
-/// The operands that `instruction` updates in place.
-pub(super) fn update_targets(instruction: &Instruction) -> &[InstrId] {
-    match instruction.op {
-        Op::DynamicUpdateSlice => &instruction.operands[..1],
-        Op::Scatter(_) => &instruction.operands[..instruction.operands.len() / 2],
-        _ => &[],
-    }
 }
 
 impl Grouper<'_> {
@@ -111,7 +104,9 @@ impl Grouper<'_> {
             uses.into_iter().partition(|usage| self.groups[usage.site.group].role == Role::Gemm);
         let gemms_inline = by_gemms.iter().all(|usage| self.gemm_reads_through(instruction, role, usage));
         self.must_store[id.index()] |= !gemms_inline;
-        let loops_inline = by_loops.is_empty() || self.is_computed_in_place(id, instruction, &by_loops);
+        let is_early_read = role != Role::Opaque && self.outlives_its_operand(instruction, &by_loops);
+        let loops_inline =
+            by_loops.is_empty() || (!is_early_read && self.is_computed_in_place(id, instruction, &by_loops));
         self.must_store[id.index()] |= !loops_inline;
         for (uses, is_inlined) in [(by_gemms, gemms_inline), (by_loops, loops_inline)] {
             for Use { site, position } in uses {
@@ -126,27 +121,12 @@ impl Grouper<'_> {
         }
         // A stored reshape is the same memory as its operand, and a stored constant is data.
         if role != Role::Opaque && !matches!(instruction.op, Op::Reshape | Op::Constant(_)) {
-            return self.start_group(id, instruction, role);
+            return self.start_group(id, instruction, role, is_early_read);
         }
         instruction.operands.iter().for_each(|operand| self.must_store[operand.index()] = true);
-        if let Op::While { .. } = instruction.op {
-            let state = &self.computation[instruction.operands[0]].operands;
-            state.iter().for_each(|&array| self.note_overwrite(array, id));
-        }
     }
 
-    fn storage_of(&self, mut id: InstrId) -> InstrId {
-        while self.computation[id].op == Op::Reshape {
-            id = self.computation[id].operands[0];
-        }
-        id
-    }
-
-    fn note_overwrite(&mut self, array: InstrId, by: InstrId) {
-        self.overwriter.entry(self.storage_of(array)).or_insert(by);
-    }
-
-    fn start_group(&mut self, root: InstrId, instruction: &Instruction, role: Role) {
+    fn start_group(&mut self, root: InstrId, instruction: &Instruction, role: Role, is_early_read: bool) {
         let computation = self.computation;
         let targets = update_targets(instruction);
         let updates = match instruction.op {
@@ -167,6 +147,7 @@ impl Grouper<'_> {
             size: 1,
             loads: Vec::new(),
             has_column_reduction: false,
+            is_early_read,
         });
         if is_concatenation {
             // Each piece gets loops of its own. Reading it as the start of the whole prices it closely enough.
@@ -190,14 +171,11 @@ impl Grouper<'_> {
             {
                 self.add_use(indices, site, Position::from([]));
             }
-            for &target in targets {
-                self.must_store[target.index()] = true;
-                self.note_overwrite(target, root);
-            }
+            targets.iter().for_each(|target| self.must_store[target.index()] = true);
             for &update in updates {
                 // One element is read before it is written. More could be overwritten before they are read.
                 let is_hazard = computation[update].array().element_count() > 1 && self.reads_any(update, targets);
-                let stored = self.storage_of(update);
+                let stored = storage_of(self.computation, update);
                 self.must_store[stored.index()] |= is_hazard;
                 self.add_use(update, site, position.clone());
             }
@@ -207,7 +185,8 @@ impl Grouper<'_> {
     fn reads_any(&self, from: InstrId, arrays: &[InstrId]) -> bool {
         let (mut pending, mut seen) = (vec![from], FxHashSet::default());
         while let Some(id) = pending.pop().filter(|_| seen.len() < SELF_READ_SEARCH_LIMIT) {
-            if arrays.iter().any(|&array| self.storage_of(array) == id) {
+            let storage = storage_of(self.computation, id);
+            if arrays.iter().any(|&array| storage_of(self.computation, array) == storage) {
                 return true;
             }
             if matches!(self.roles[id.index()], Role::View | Role::Map | Role::Reduction) && seen.insert(id) {
@@ -290,10 +269,10 @@ impl Grouper<'_> {
 
     /// Whether the GEMM should read a `dynamic-slice` where it lies, as it does one layer of stacked weights.
     fn gemm_takes_starts(&self, slice: &Instruction) -> bool {
-        let whole = self.storage_of(slice.operands[0]);
+        let whole = storage_of(self.computation, slice.operands[0]);
         // Otherwise all of it would be computed for the sake of a part, or copied to outlast an update in place.
         let stays_stored = matches!(self.roles[whole.index()], Role::Opaque | Role::Root | Role::Gemm)
-            && !self.overwriter.contains_key(&whole);
+            && !self.overwrites.is_updated(whole);
         let is_whole_bytes = |&start: &InstrId| self.computation[start].array().element_type().bits() >= 8;
         // An integer is on its way to being a start itself.
         let is_factor = slice.array().element_type().is_float();
@@ -309,9 +288,7 @@ impl Grouper<'_> {
             return true;
         }
         let is_stored = self.must_store[id.index()];
-        if !is_splat(instruction)
-            && (uses.iter().any(|usage| !self.has_room(usage)) || self.outlives_its_operand(instruction, uses))
-        {
+        if !is_splat(instruction) && uses.iter().any(|usage| !self.has_room(usage)) {
             return false;
         }
         if role == Role::View {
@@ -370,10 +347,9 @@ impl Grouper<'_> {
 
     /// Reading part of an array after it has been updated in place would force a copy of the whole.
     fn outlives_its_operand(&self, instruction: &Instruction, uses: &[Use]) -> bool {
-        let operand = self.storage_of(instruction.operands[0]);
-        self.overwriter.get(&operand).is_some_and(|&overwriter| {
-            instruction.array().element_count() < self.computation[operand].array().element_count()
-                && uses.iter().any(|usage| self.groups[usage.site.group].root > overwriter)
+        self.overwrites.after_reading(self.computation, instruction).is_some_and(|update| {
+            let mut readers = uses.iter().map(|usage| &self.groups[usage.site.group]);
+            readers.any(|reader| reader.root > update && !reader.is_early_read)
         })
     }
 

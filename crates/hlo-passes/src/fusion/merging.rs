@@ -7,8 +7,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::cost::Role;
 use super::grouping::{
     Group, MAX_GROUP_SIZE, MAX_GROUP_VARIABLES, MIN_PARALLEL_ELEMENTS, MIN_PARALLEL_ROWS, NEGLIGIBLE_TRIPS,
-    update_targets,
 };
+use super::overwrites::update_targets;
 
 /// More streams than this defeat the hardware prefetchers and spill addresses from registers.
 const MAX_OUTPUTS: usize = 8;
@@ -62,7 +62,7 @@ pub(super) fn merge(
         if let Some(group) = groups.pop_if(|group| group.root == id) {
             let extents: Dims =
                 group.loops.result_variables().iter().map(|variable| variable.extent as usize).collect();
-            let can_merge = !matches!(group.role, Role::Root | Role::Gemm);
+            let can_merge = !matches!(group.role, Role::Root | Role::Gemm) && !group.is_early_read;
             for (value, position) in group.loads {
                 let shape = computation[value].array();
                 unit.inputs.push((value, group.loops.aligned_position(shape.dims()).as_ref() == Some(&position)));

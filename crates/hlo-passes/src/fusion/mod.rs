@@ -7,6 +7,7 @@ mod cost;
 mod grouping;
 mod merging;
 mod outline;
+mod overwrites;
 
 use hlo_ir::{Computation, Module, Op};
 
@@ -26,7 +27,7 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Module {
     for (index, computation) in module.computations().iter().enumerate() {
         let plain = is_scalar_function[index].then(|| outliner.copy(computation));
         let fused = holds_kernels[index].then(|| {
-            let groups = grouping::group(computation, options);
+            let groups = grouping::group(&module, computation, options);
             outliner.outline(computation, merging::merge(computation, groups, &has_side_effect))
         });
         outliner.define(plain, fused);

@@ -6,9 +6,9 @@ use std::collections::BinaryHeap;
 use hlo_ir::{Computation, ComputationId, FusionKind, InstrId, Instruction, Op, Operands, Shape};
 use rustc_hash::FxHashMap;
 
-use super::grouping::update_targets;
 use super::is_control_flow;
 use super::merging::{Unit, Units};
+use super::overwrites::update_targets;
 
 #[derive(Default)]
 pub(super) struct Outliner {

@@ -1,9 +1,8 @@
 //! Imports loops and conditionals: resolves those that are known, and keeps only what varies as loop state.
 
-use std::ops::Range;
-
 use hlo_ir::{BinaryOp, Computation, ComputationId, Direction, InstrId, Op, Operands, Shape};
 
+use super::bounds::{self, Bounds};
 use super::graph::{Control, ScopeId};
 use super::import::{Importer, Value};
 
@@ -32,12 +31,12 @@ impl Importer<'_, '_> {
             let fuses = summary.is_elementwise && trips.saturating_mul(summary.inlined_size) <= MAX_UNROLLED_SIZE;
             !condition_summary.has_side_effect && (trips <= 1 || fuses)
         };
-        let counter = self.counter(condition, body, initial);
-        let trips = counter.as_ref().and_then(|(_, range)| usize::try_from((range.end - range.start).max(0)).ok());
+        let trips = self.trip_count(condition, body, initial);
         if let Some(trips) = trips.filter(|&trips| trips <= MAX_UNROLLED_TRIPS).filter(is_worth_unrolling) {
             return (0..trips).fold(initial.clone(), |state, _| self.inline(body, &[state]));
         }
 
+        let (counters, totals) = (self.counters(condition, body, initial, trips), self.totals_from_zero(body, initial));
         let initial = initial.leaves();
         let varies = varying_leaves(body, shape);
         let varying = |leaves: &[InstrId]| -> Vec<InstrId> {
@@ -57,8 +56,11 @@ impl Importer<'_, '_> {
             };
             let carried: Vec<InstrId> = shapes.iter().enumerate().map(stand_in).collect();
             let argument = state(&carried);
-            if let Some((element, _)) = counter.as_ref().filter(|(_, range)| range.start >= 0) {
-                self.graph.never_negative.insert(argument.element(*element).array());
+            if let LoopPart::Body = part {
+                for &(element, bounds) in &counters {
+                    self.graph.set_bounds(argument.element(element).array(), bounds);
+                }
+                self.graph.never_negative_zero.extend(totals.iter().map(|&element| argument.element(element).array()));
             }
             let mut results = self.inline(computation, &[argument]).leaves();
             if let LoopPart::Body = part {
@@ -128,26 +130,73 @@ impl Importer<'_, '_> {
         self.unpack(node).leaves()
     }
 
-    /// For a loop that counts up from one constant to another, which element of its state counts, and through what.
-    fn counter(&self, condition: &Computation, body: &Computation, initial: &Value) -> Option<(usize, Range<i128>)> {
-        let integer = |computation: &Computation, id: InstrId| match &computation[id].op {
-            Op::Constant(literal) if literal.shape().element_type().is_integer() => Some(literal.integer(0)),
-            _ => None,
-        };
-        let test = &condition[condition.root()];
-        let (Op::Compare { direction: Direction::Lt, .. }, Op::Tuple) = (&test.op, &body[body.root()].op) else {
-            return None;
-        };
-        let (counter, limit) = (state_element(condition, test.operands[0])?, integer(condition, test.operands[1])?);
-        let next = &body[body[body.root()].operands[counter]];
-        if next.op != Op::Binary(BinaryOp::Add) || state_element(body, next.operands[0]) != Some(counter) {
-            return None;
-        }
-        // With a step of one the counter cannot wrap around before it meets the limit.
-        integer(body, next.operands[1]).filter(|&step| step == 1)?;
+    /// How often a loop runs that counts up from one constant to another.
+    fn trip_count(&self, condition: &Computation, body: &Computation, initial: &Value) -> Option<usize> {
+        let (counter, limit) = tested_counter(condition, body)?;
         let start = self.graph.as_uniform(initial.element(counter).array())?.integer(0);
-        Some((counter, start..limit))
+        usize::try_from((integer(condition, limit)? - start).max(0)).ok()
     }
+
+    /// The elements of a loop's state that move by a constant step, each with its bounds within the body.
+    fn counters(
+        &self,
+        condition: &Computation,
+        body: &Computation,
+        initial: &Value,
+        trips: Option<usize>,
+    ) -> Vec<(usize, Bounds)> {
+        let Some(trips) = trips else {
+            let below_its_limit = |(counter, _)| {
+                let start = initial.element(counter).array();
+                let (_, greatest) = bounds::of_type(self.graph[start].array().element_type());
+                (counter, (self.graph.bounds(start).0.min(greatest - 1), greatest - 1))
+            };
+            return tested_counter(condition, body).map(below_its_limit).into_iter().collect();
+        };
+        let bounded = |element: usize| {
+            let distance = step(body, element)?.checked_mul(trips.saturating_sub(1) as i128)?;
+            let (min, max) = self.graph.bounds(initial.element(element).array());
+            Some((element, (min.checked_add(distance.min(0))?, max.checked_add(distance.max(0))?)))
+        };
+        (0..body[body.root()].operands.len()).filter_map(bounded).collect()
+    }
+
+    /// The elements of a loop's state that start at zero and are only added to. A sum is -0 only if both terms are.
+    fn totals_from_zero(&self, body: &Computation, initial: &Value) -> Vec<usize> {
+        let is_total =
+            |&element: &usize| addend(body, element).is_some() && self.graph.is_zero(initial.element(element).array());
+        (0..body[body.root()].operands.len()).filter(is_total).collect()
+    }
+}
+
+fn integer(computation: &Computation, id: InstrId) -> Option<i128> {
+    match &computation[id].op {
+        Op::Constant(literal) if literal.shape().element_type().is_integer() && literal.shape().rank() == 0 => {
+            Some(literal.integer(0))
+        }
+        _ => None,
+    }
+}
+
+/// What the body of a loop adds to an element of its state, if that is all that it does to it.
+fn addend(body: &Computation, element: usize) -> Option<InstrId> {
+    let root = &body[body.root()];
+    let next = &body[*root.operands.get(element).filter(|_| root.op == Op::Tuple)?];
+    let is_sum = next.op == Op::Binary(BinaryOp::Add);
+    (is_sum && state_element(body, next.operands[0]) == Some(element)).then(|| next.operands[1])
+}
+
+fn step(body: &Computation, element: usize) -> Option<i128> {
+    integer(body, addend(body, element)?)
+}
+
+/// For a loop that counts up by one while it is below a limit: the element of its state that counts, and the limit.
+/// With that step the counter cannot wrap around before it meets the limit.
+fn tested_counter(condition: &Computation, body: &Computation) -> Option<(usize, InstrId)> {
+    let test = &condition[condition.root()];
+    let Op::Compare { direction: Direction::Lt, .. } = test.op else { return None };
+    let counter = state_element(condition, test.operands[0])?;
+    (step(body, counter)? == 1).then_some((counter, test.operands[1]))
 }
 
 /// Which element of the loop's state `id` is, if it is one.

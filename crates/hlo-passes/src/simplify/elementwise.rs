@@ -1,6 +1,6 @@
 //! Rules for elementwise ops, and constant folding. None of them changes a value.
 
-use hlo_ir::{ArrayShape, BinaryOp, Dims, Direction, ElementKind, InstrId, Literal, Op, Operands, UnaryOp};
+use hlo_ir::{ArrayShape, BinaryOp, Dims, ElementKind, InstrId, Literal, Op, Operands, UnaryOp};
 
 use super::graph::Graph;
 
@@ -18,11 +18,9 @@ impl Graph {
             Op::Convert | Op::BitcastConvert if self[operands[0]].array() == shape => Some(operands[0]),
             Op::Select if operands[1] == operands[2] => Some(operands[1]),
             Op::Select => self.as_uniform(operands[0]).map(|known| operands[if known.bits(0) == 0 { 2 } else { 1 }]),
-            // JAX asks this of every index, to count negative ones from the end.
-            Op::Compare { direction: Direction::Lt, .. } if self.never_negative.contains(&operands[0]) => {
-                self.as_uniform(operands[1]).is_some_and(|limit| limit.integer(0) <= 0).then(|| self.zeros(shape))
-            }
-            Op::Binary(op) => self.with_known_operand(*op, operands[0], operands[1], shape),
+            Op::Compare { direction, .. } => self.decide_comparison(*direction, operands, shape),
+            Op::Binary(op) => (self.with_known_operand(*op, operands[0], operands[1], shape))
+                .or_else(|| self.with_early_terms_first(*op, operands, shape)),
             _ => None,
         };
         simpler.or_else(|| self.before_broadcast(op, operands, shape))

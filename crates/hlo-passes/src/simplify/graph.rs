@@ -7,6 +7,8 @@ use std::sync::Arc;
 use hlo_ir::{Annotations, ArrayShape, InstrId, Instruction, Literal, Op, Operands, Shape};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use super::bounds::Bounds;
+
 pub(super) type ScopeId = usize;
 
 pub(super) const OUTERMOST: ScopeId = 0;
@@ -37,8 +39,9 @@ pub(super) struct Graph {
     pub(super) controls: FxHashMap<InstrId, Control>,
     /// The nodes that stay even if nothing uses them.
     pub(super) pinned: Vec<InstrId>,
-    /// Loop counters that start at zero or above.
-    pub(super) never_negative: FxHashSet<InstrId>,
+    pub(super) known_bounds: FxHashMap<InstrId, Bounds>,
+    /// Float totals that adding zero cannot change.
+    pub(super) never_negative_zero: FxHashSet<InstrId>,
     /// Values that are needed as they are. If one is a dot, swapping its operands would compute it twice.
     pub(super) shared_dots: FxHashSet<InstrId>,
     /// The name and annotations that new nodes take.
@@ -63,7 +66,8 @@ impl Graph {
             scopes: vec![Scope::default()],
             controls: FxHashMap::default(),
             pinned: Vec::new(),
-            never_negative: FxHashSet::default(),
+            known_bounds: FxHashMap::default(),
+            never_negative_zero: FxHashSet::default(),
             shared_dots: FxHashSet::default(),
             origin: (name.clone(), None),
             open_scopes: vec![OUTERMOST],
@@ -73,6 +77,10 @@ impl Graph {
 
     fn current_scope(&self) -> ScopeId {
         *self.open_scopes.last().expect("the outermost scope stays open")
+    }
+
+    pub(super) fn is_in_loop(&self) -> bool {
+        self.open_scopes.iter().any(|&scope| self.scopes[scope].hoist_limit != scope)
     }
 
     pub(super) fn open_loop_scope(&mut self) {
@@ -124,6 +132,9 @@ impl Graph {
         }
         let id = self.add_in(self.scope_for(&operands), op, operands, shape);
         self.by_hash.insert(hash, id);
+        if let Some(bounds) = self.derive_bounds(id) {
+            self.set_bounds(id, bounds);
+        }
         id
     }
 

@@ -6,7 +6,7 @@
 //!
 //! Afterwards no shape has a layout, and the state of a loop and the operand and result of a branch are flat tuples.
 
-mod accumulators;
+mod bounds;
 mod control_flow;
 mod dots;
 mod elementwise;
@@ -14,8 +14,10 @@ mod export;
 mod graph;
 mod import;
 mod movement;
+mod partial_updates;
+mod reassociation;
 
-use hlo_ir::{Computation, ComputationId, Module, Op, Operands, Shape};
+use hlo_ir::{Computation, ComputationId, ElementType, InstrId, Instruction, Module, Op, Operands, Shape};
 use rustc_hash::FxHashMap;
 
 use crate::summary::{self, Summary};
@@ -73,12 +75,29 @@ impl Simplifier<'_> {
             return known;
         }
         let computation = self.simplify(id, keep_calls);
-        let structure = computation.instructions().iter().map(|i| (i.op.clone(), i.operands.clone(), i.shape.clone()));
-        let new_id = *self.by_structure.entry((structure.collect(), computation.root().index())).or_insert_with(|| {
-            self.computations.push(computation);
-            ComputationId::new(self.computations.len() - 1)
-        });
+        let new_id = self.intern(computation);
         self.simplified.insert((id, keep_calls), new_id);
         new_id
+    }
+
+    fn intern(&mut self, computation: Computation) -> ComputationId {
+        let structure = computation.instructions().iter().map(|i| (i.op.clone(), i.operands.clone(), i.shape.clone()));
+        *self.by_structure.entry((structure.collect(), computation.root().index())).or_insert_with(|| {
+            self.computations.push(computation);
+            ComputationId::new(self.computations.len() - 1)
+        })
+    }
+
+    /// The combiner with which a `scatter` replaces the old value.
+    fn overwriting_combiner(&mut self, element_type: ElementType) -> ComputationId {
+        let parameter = |(number, name): (usize, &str)| Instruction {
+            name: name.into(),
+            op: Op::Parameter { number },
+            operands: Operands::new(),
+            shape: Shape::array(element_type, &[]),
+            annotations: None,
+        };
+        let parameters = ["old", "new"].into_iter().enumerate().map(parameter).collect();
+        self.intern(Computation::new("overwrite".into(), parameters, InstrId::new(1)))
     }
 }

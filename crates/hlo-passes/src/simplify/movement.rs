@@ -1,6 +1,6 @@
 //! Rules for the ops that move data, and for empty operands, which no later stage has to handle.
 
-use hlo_ir::{ArrayShape, Dims, ElementKind, ElementType, InstrId, Literal, Op, Operands, PadDim, SliceDim};
+use hlo_ir::{ArrayShape, Dims, InstrId, Literal, Op, Operands, PadDim, SliceDim};
 
 use super::graph::Graph;
 
@@ -15,17 +15,9 @@ impl Graph {
         let &first = operands.first()?;
         let keeps_shape = self[first].shape.as_array() == Some(shape);
         let is_empty = |operand: &InstrId| self[*operand].array().element_count() == 0;
-        let only_selects = matches!(
-            op,
-            Op::Reshape
-                | Op::Broadcast { .. }
-                | Op::Transpose { .. }
-                | Op::Reverse { .. }
-                | Op::Slice(_)
-                | Op::DynamicSlice
-                | Op::Gather(_)
-        );
-        if only_selects && let Some(scalar) = self.as_splat(first) {
+        if only_selects(op)
+            && let Some(scalar) = self.as_splat(first)
+        {
             return Some(self.splat(scalar, shape));
         }
         match op {
@@ -43,9 +35,10 @@ impl Graph {
             Op::Slice(slice) => self.simplify_slice(first, slice, shape),
             Op::DynamicSlice => self
                 .with_known_starts(first, &operands[1..], shape)
-                .or_else(|| self.with_unsigned_starts(operands, shape)),
+                .or_else(|| self.with_unsigned_starts(op, operands, shape)),
             Op::DynamicUpdateSlice if is_empty(&operands[1]) => Some(first),
-            Op::DynamicUpdateSlice => (self[operands[1]].array() == shape).then_some(operands[1]),
+            Op::DynamicUpdateSlice if self[operands[1]].array() == shape => Some(operands[1]),
+            Op::DynamicUpdateSlice => self.with_unsigned_starts(op, operands, shape),
             Op::Pad(_) if is_empty(&first) => Some(self.splat(operands[1], shape)),
             Op::Pad(padding) => padding.iter().all(|dim| *dim == PadDim::default()).then_some(first),
             Op::Concatenate { .. } if operands.len() == 1 => Some(first),
@@ -67,7 +60,7 @@ impl Graph {
         self.splat(zero, shape)
     }
 
-    fn reshape(&mut self, operand: InstrId, dims: &[usize]) -> InstrId {
+    pub(super) fn reshape(&mut self, operand: InstrId, dims: &[usize]) -> InstrId {
         self.add(Op::Reshape, &[operand], ArrayShape::new(self[operand].array().element_type(), dims))
     }
 
@@ -156,21 +149,6 @@ impl Graph {
         Some(self.add(Op::Slice(slice), &[source], shape.clone()))
     }
 
-    /// A start that is unsigned needs clamping at one end only, which shows in a loop over scalars.
-    fn with_unsigned_starts(&mut self, operands: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
-        let (starts, start_type) = (&operands[1..], self[*operands.get(1)?].array().element_type());
-        let is_natural = |start: &InstrId| {
-            self.never_negative.contains(start) || self.as_uniform(*start).is_some_and(|known| known.integer(0) >= 0)
-        };
-        if shape.element_count() > 1 || start_type.kind() != ElementKind::Signed || !starts.iter().all(is_natural) {
-            return None;
-        }
-        let unsigned = ArrayShape::scalar(ElementType::unsigned(start_type.bits())?);
-        let starts = starts.iter().map(|&start| self.add(Op::Convert, &[start], unsigned.clone()));
-        let operands: Operands = [operands[0]].into_iter().chain(starts).collect();
-        Some(self.add(Op::DynamicSlice, &operands, shape.clone()))
-    }
-
     fn with_known_starts(&mut self, operand: InstrId, starts: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
         let slice_dim = |((&start, &size), &whole): ((&InstrId, &usize), &usize)| {
             let start = self.as_uniform(start)?.integer(0).clamp(0, (whole - size) as i128) as usize;
@@ -179,6 +157,12 @@ impl Graph {
         let slice = starts.iter().zip(shape.dims()).zip(self[operand].array().dims()).map(slice_dim);
         Some(self.add(Op::Slice(slice.collect::<Option<_>>()?), &[operand], shape.clone()))
     }
+}
+
+/// Whether every element that `op` gives is an element of its first operand.
+pub(super) fn only_selects(op: &Op) -> bool {
+    use Op::*;
+    matches!(op, Reshape | Broadcast { .. } | Transpose { .. } | Reverse { .. } | Slice(_) | DynamicSlice | Gather(_))
 }
 
 /// The numbers of the dimensions that have more than one element.

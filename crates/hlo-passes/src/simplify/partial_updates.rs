@@ -1,0 +1,247 @@
+//! Turns whole-array ops that change only part of an array into updates of that part, which can then work in place.
+//!
+//! Two such ops are common in loops. `where(p, x.at[i].add(1), x)` chooses between arrays that differ in one row, and
+//! the gradient of `x[i]` adds an array that is zero but for one row. As written, each makes its loop quadratic.
+
+use hlo_ir::{ArrayShape, BinaryOp, Computation, ElementKind, ElementType, InstrId, Literal, Op, Operands, UnaryOp};
+
+use super::graph::Graph;
+use super::import::Importer;
+
+/// A smaller array is passed over in about the time that an update takes to start.
+const MIN_ELEMENTS: usize = 256;
+/// The updates may cover one part in this many of the array.
+const MIN_RATIO: usize = 4;
+/// How many updates are searched for, on each side of a choice or in one sum.
+const MAX_UPDATES: usize = 32;
+
+/// An array that is zero outside one update, and whether it is subtracted.
+type SparseTerm = (InstrId, bool);
+
+impl Importer<'_, '_> {
+    pub(super) fn as_partial_update(&mut self, op: &Op, operands: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
+        match op {
+            _ if shape.element_count() < MIN_ELEMENTS => None,
+            Op::Select => self.select_within_updates(operands[0], [operands[1], operands[2]]),
+            Op::Binary(BinaryOp::Add) => (self.add_sparse(operands[0], (operands[1], false)))
+                .or_else(|| self.add_sparse(operands[1], (operands[0], false))),
+            Op::Binary(BinaryOp::Subtract) => self.add_sparse(operands[0], (operands[1], true)),
+            _ => None,
+        }
+    }
+
+    /// Chooses between two arrays that are both updates of one base.
+    ///
+    /// The updates of one side are made as written, and then undone where the predicate wants the other side. That way
+    /// the predicate may depend on them, as when a sampler accepts or rejects a move. The other side's updates follow.
+    fn select_within_updates(&mut self, predicate: InstrId, sides: [InstrId; 2]) -> Option<InstrId> {
+        let graph = &mut self.graph;
+        let mut chains = sides.map(|side| graph.history(side));
+        let base = *chains[0].iter().find(|array| chains[1].contains(array))?;
+        chains.iter_mut().for_each(|chain| chain.retain(|&array| array > base));
+        let first = usize::from(chains[0].is_empty());
+        let (undone, guarded) = (&chains[first], &chains[1 - first]);
+        let can_guard = |&update: &InstrId| match &graph[update].op {
+            Op::Scatter(scatter) => {
+                graph.as_splat(predicate).is_some() && !scatter.scatter_dims_to_operand_dims.is_empty()
+            }
+            _ => true,
+        };
+        if !graph.is_small_part(chains.iter().flatten().copied(), base) || !guarded.iter().all(can_guard) {
+            return None;
+        }
+
+        let mut restored: Vec<(InstrId, InstrId)> = Vec::new();
+        for &update in undone {
+            let mut choices = [graph.read_part(base, update); 2];
+            choices[first] = graph.read_part(sides[first], update);
+            let chosen = graph.select_in_part(predicate, update, choices);
+            // Equal reads are shared, so a part that is updated twice gives the same value twice.
+            let is_same_part = |&(other, value): &(InstrId, InstrId)| {
+                value == chosen && graph.part_indices(other) == graph.part_indices(update)
+            };
+            if !restored.iter().any(is_same_part) {
+                restored.push((update, chosen));
+            }
+        }
+        let mut result = sides[first];
+        for (update, values) in restored {
+            let mut op = self.graph[update].op.clone();
+            if let Op::Scatter(scatter) = &mut op {
+                scatter.combiner = self.simplifier.overwriting_combiner(self.graph[base].array().element_type());
+            }
+            result = self.graph.update_like(update, op, result, values);
+        }
+        Some(guarded.iter().rev().fold(result, |array, &update| self.graph.update_unless(predicate, update, array)))
+    }
+
+    /// `total` plus or minus an array that is zero outside a few updates.
+    fn add_sparse(&mut self, total: InstrId, sparse: SparseTerm) -> Option<InstrId> {
+        if !self.graph.is_in_loop() {
+            return None;
+        }
+        let terms = self.sparse_terms(sparse)?;
+        // A sum of two sparse arrays waits for the total that it is added to.
+        if self.sparse_terms((total, false)).is_some() {
+            return None;
+        }
+        let graph = &mut self.graph;
+        let shape = graph[total].array().clone();
+        let has_duplicates = |term: InstrId| matches!(&graph[term].op, Op::Scatter(scatter) if !scatter.unique_indices);
+        let is_exact = shape.element_type().is_integer()
+            || (graph.never_negative_zero.contains(&total)
+                && matches!(terms[..], [(only, _)] if !has_duplicates(only)));
+        // A `pad` fuses with the work that makes the total, so it is only worth replacing if there is no such work.
+        let is_stored = matches!(graph[total].op, Op::GetTupleElement { .. } | Op::DynamicUpdateSlice | Op::Scatter(_));
+        let pays = graph.is_small_part(terms.iter().map(|term| term.0), total)
+            && (is_stored || terms.iter().any(|term| !matches!(graph[term.0].op, Op::Pad(_))));
+        if !pays || !(is_exact || self.simplifier.options.platform_dependent_math) {
+            return None;
+        }
+        let sum = terms.into_iter().rev().fold(total, |total, term| graph.add_in_place(total, term));
+        let sum = graph.reshape(sum, shape.dims());
+        graph.never_negative_zero.extend(is_exact.then_some(sum));
+        Some(sum)
+    }
+
+    /// The updates whose sum `sparse` is, from the last to the first, if it is zero elsewhere.
+    fn sparse_terms(&self, sparse: SparseTerm) -> Option<Vec<SparseTerm>> {
+        let (graph, mut pending, mut terms) = (&self.graph, vec![sparse], Vec::new());
+        for _ in 0..4 * MAX_UPDATES {
+            let Some((id, is_subtracted)) = pending.pop() else { return (!terms.is_empty()).then_some(terms) };
+            let operands = &graph[id].operands;
+            match &graph[id].op {
+                _ if graph.is_zero(id) => {}
+                Op::Reshape | Op::Binary(BinaryOp::Add) => {
+                    pending.extend(operands.iter().map(|&id| (id, is_subtracted)))
+                }
+                Op::Unary(UnaryOp::Negate) => pending.push((operands[0], !is_subtracted)),
+                Op::DynamicUpdateSlice if graph.is_zero(operands[0]) => terms.push((id, is_subtracted)),
+                Op::Pad(padding) if padding.iter().all(|dim| dim.low >= 0 && dim.high >= 0 && dim.interior == 0) => {
+                    terms.push(graph.is_zero(operands[1]).then_some((id, is_subtracted))?)
+                }
+                Op::Scatter(scatter) if is_sum(&self.simplifier.computations[scatter.combiner.index()]) => {
+                    terms.push((id, is_subtracted));
+                    pending.push((operands[0], is_subtracted));
+                }
+                _ => return None,
+            }
+        }
+        None
+    }
+}
+
+fn is_sum(combiner: &Computation) -> bool {
+    let root = &combiner[combiner.root()];
+    root.op == Op::Binary(BinaryOp::Add) && combiner.parameters().iter().all(|id| root.operands.contains(id))
+}
+
+impl Graph {
+    /// Whether every element of `id` is known to be positive zero.
+    pub(super) fn is_zero(&self, id: InstrId) -> bool {
+        let Some(Op::Constant(literal)) = self.as_splat(id).map(|scalar| &self[scalar].op) else { return false };
+        literal.bytes().iter().all(|&byte| byte == 0) && literal.shape().element_type() != ElementType::F8E8M0FNU
+    }
+
+    /// `array`, the array that it is an update of, and so on.
+    fn history(&self, array: InstrId) -> Vec<InstrId> {
+        let target = |&id: &InstrId| {
+            matches!(self[id].op, Op::DynamicUpdateSlice | Op::Scatter(_)).then(|| self[id].operands[0])
+        };
+        std::iter::successors(Some(array), target).take(MAX_UPDATES + 1).collect()
+    }
+
+    /// The new values of a `dynamic-update-slice`, `scatter` or `pad`.
+    fn part_values(&self, update: InstrId) -> InstrId {
+        match self[update].op {
+            Op::Pad(_) => self[update].operands[0],
+            Op::DynamicUpdateSlice => self[update].operands[1],
+            _ => self[update].operands[2],
+        }
+    }
+
+    /// The starts of a `dynamic-update-slice`, or the indices of a `scatter`.
+    fn part_indices(&self, update: InstrId) -> &[InstrId] {
+        match self[update].op {
+            Op::DynamicUpdateSlice => &self[update].operands[2..],
+            _ => &self[update].operands[1..2],
+        }
+    }
+
+    fn is_small_part(&self, updates: impl Iterator<Item = InstrId>, whole: InstrId) -> bool {
+        let touched: usize = updates.map(|update| self[self.part_values(update)].array().element_count()).sum();
+        (1..=self[whole].array().element_count() / MIN_RATIO).contains(&touched)
+    }
+
+    /// The elements of `array` at the places that `update` writes.
+    fn read_part(&mut self, array: InstrId, update: InstrId) -> InstrId {
+        let shape = self[self.part_values(update)].array().with_element_type(self[array].array().element_type());
+        let op = match &self[update].op {
+            Op::Scatter(scatter) => {
+                Op::Gather(Box::new(hlo_indexing::inverse_gather(scatter, self[update].array().rank(), shape.dims())))
+            }
+            _ => Op::DynamicSlice,
+        };
+        self.add(op, &[&[array], self.part_indices(update)].concat(), shape)
+    }
+
+    fn select_in_part(&mut self, predicate: InstrId, update: InstrId, [on_true, on_false]: [InstrId; 2]) -> InstrId {
+        let predicate = self.read_part(predicate, update);
+        self.add(Op::Select, &[predicate, on_true, on_false], self[on_true].array().clone())
+    }
+
+    /// Applies `op` to `array` and `values`, at the places that `update` writes.
+    fn update_like(&mut self, update: InstrId, op: Op, array: InstrId, values: InstrId) -> InstrId {
+        let mut operands = self[update].operands.clone();
+        operands[0] = array;
+        operands[if op == Op::DynamicUpdateSlice { 1 } else { 2 }] = values;
+        self.add(op, &operands, self[update].array().clone())
+    }
+
+    /// Makes `update` in `array`, where `predicate` is false.
+    fn update_unless(&mut self, predicate: InstrId, update: InstrId, array: InstrId) -> InstrId {
+        let (op, values) = (self[update].op.clone(), self.part_values(update));
+        if op == Op::DynamicUpdateSlice {
+            let kept = self.read_part(array, update);
+            let values = self.select_in_part(predicate, update, [kept, values]);
+            return self.update_like(update, op, array, values);
+        }
+        // A scatter drops the updates whose indices are negative.
+        let indices = self.part_indices(update)[0];
+        let mut shape = self[indices].array().clone();
+        if shape.element_type().kind() != ElementKind::Signed {
+            shape = shape.with_element_type(ElementType::S64);
+        }
+        let negative = self.constant(Literal::from_f64(shape.element_type(), -1.0));
+        let scalar = self.as_splat(predicate).expect("only such a predicate can guard a scatter");
+        let choices = [
+            self.splat(scalar, &shape.with_element_type(ElementType::Pred)),
+            self.splat(negative, &shape),
+            self.add(Op::Convert, &[indices], shape.clone()),
+        ];
+        let indices = self.add(Op::Select, &choices, shape);
+        self.add(op, &[array, indices, values], self[update].array().clone())
+    }
+
+    fn add_in_place(&mut self, total: InstrId, (update, is_subtracted): SparseTerm) -> InstrId {
+        let (shape, mut values) = (self[update].array().clone(), self.part_values(update));
+        let (total, part) = (self.reshape(total, shape.dims()), self[values].array().clone());
+        let starts: Operands = match self[update].op.clone() {
+            op @ Op::Scatter(_) => {
+                if is_subtracted {
+                    values = self.add(Op::Unary(UnaryOp::Negate), &[values], part);
+                }
+                return self.update_like(update, op, total, values);
+            }
+            Op::Pad(padding) => {
+                let start = |low: i64| Literal::scalar_from_bits(ElementType::S64, low as u64);
+                padding.iter().map(|dim| self.constant(start(dim.low))).collect()
+            }
+            _ => self.part_indices(update).into(),
+        };
+        let old = self.add(Op::DynamicSlice, &[&[total], &starts[..]].concat(), part.clone());
+        let op = if is_subtracted { BinaryOp::Subtract } else { BinaryOp::Add };
+        let new = self.add(Op::Binary(op), &[old, values], part);
+        self.add(Op::DynamicUpdateSlice, &[&[total, new], &starts[..]].concat(), shape)
+    }
+}
