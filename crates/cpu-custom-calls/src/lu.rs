@@ -1,74 +1,119 @@
-//! LU factorization. faer's own chooses other complex pivots than LAPACK, and divides by zero ones.
+//! LU factorization with LAPACK's choice of pivots.
 
-use executable::{CallSite, HandlerError};
-use faer::linalg::matmul::matmul;
-use faer::linalg::triangular_solve::solve_unit_lower_triangular_in_place;
+use executable::{CallSite, Workers};
 use faer::reborrow::{Reborrow, ReborrowMut};
-use faer::{Accum, MatMut, Par, unzip, zip};
+use faer::MatMut;
 use hlo_ir::ElementType;
 
+use crate::Result;
+use crate::matrix::{column, column_mut, view_mut};
+use crate::parallel::{column_strips, for_each, for_each_matrix, task_count};
+use crate::product::{Update, multiply, plain};
 use crate::scalar::Scalar;
-use crate::site::{Batch, Handler, expect_shapes, nth, nth_matrix_mut};
+use crate::site::{Batch, Handler, expect_shapes};
+use crate::triangular::{Diagonal, solve_lower};
+use crate::vector::{divide, subtract_product};
 
-/// Narrower products cost faer more to dispatch than to compute.
-const MAX_UNBLOCKED_COLUMNS: usize = 8;
+/// Narrower products cost more to dispatch than to compute.
+const MAX_UNBLOCKED_COLUMNS: usize = 16;
 
-pub(crate) fn getrf<T: Scalar>(site: &CallSite) -> Result<Handler, HandlerError> {
+const MIN_SWAPS_PER_TASK: usize = 4096;
+
+pub(crate) fn getrf<T: Scalar>(site: &CallSite) -> Result<Handler> {
     let batch = Batch::of_operand(site, 0)?;
     let (rows, columns, steps) = (batch.rows, batch.columns, batch.rows.min(batch.columns));
-    let matrix = || batch.shape(T::TYPE, &[rows, columns]);
-    expect_shapes(site, &[matrix()], &[matrix(), batch.shape(ElementType::S32, &[steps]), batch.info()])?;
+    let results = [batch.shape(T::TYPE, &[rows, columns]), batch.shape(ElementType::S32, &[steps]), batch.info()];
+    expect_shapes(site, &results[..1], &results)?;
     Ok(Box::new(move |call| {
-        let matrices = call.result_from_operand::<T>(0, 0)?;
-        let (pivots, infos) = (call.result::<i32>(1)?, call.result::<i32>(2)?);
-        for (index, info) in infos.iter_mut().enumerate() {
-            let mut matrix = nth_matrix_mut(matrices, index, rows, columns);
-            factor(matrix.rb_mut(), nth(pivots, index, steps));
-            *info = (0..steps).find(|&step| matrix[(step, step)].pivot_size() == 0.0).map_or(0, |step| step as i32 + 1);
-        }
-        pivots.iter_mut().for_each(|pivot| *pivot += 1);
-        Ok(())
+        let arrays = (call.result_from_operand::<T>(0, 0)?, call.result::<i32>(1)?, call.result::<i32>(2)?);
+        let work = batch.factorization_work();
+        for_each_matrix(call.workers(), batch.count, work, arrays, |(matrix, pivots, info), workers| {
+            if steps > 0 {
+                factor(view_mut(matrix, rows, columns), pivots, workers)?;
+            }
+            pivots.iter_mut().for_each(|pivot| *pivot += 1);
+            info[0] = (0..steps).find(|step| matrix[step * (rows + 1)] == T::ZERO).map_or(0, |step| step as i32 + 1);
+            Ok(())
+        })
     }))
 }
 
 /// Halves the columns recursively, so that nearly all work is in products. Pivots count from zero.
-pub(crate) fn factor<T: Scalar>(mut matrix: MatMut<'_, T>, pivots: &mut [i32]) {
-    if matrix.ncols() <= MAX_UNBLOCKED_COLUMNS || pivots.len() <= 1 {
-        return eliminate(matrix, pivots);
+fn factor<T: Scalar>(mut matrix: MatMut<'_, T>, pivots: &mut [i32], workers: Workers<'_>) -> Result {
+    if matrix.ncols() <= MAX_UNBLOCKED_COLUMNS {
+        eliminate(matrix, pivots);
+        return Ok(());
     }
-    let half = pivots.len() / 2;
+    let half = (matrix.ncols() / 2).next_multiple_of(MAX_UNBLOCKED_COLUMNS).min(pivots.len());
     let (first, second) = pivots.split_at_mut(half);
-    factor(matrix.rb_mut().subcols_mut(0, half), first);
-    swap_rows(matrix.rb_mut().get_mut(.., half..), first);
+    factor(matrix.rb_mut().subcols_mut(0, half), first, workers)?;
+    swap_rows(matrix.rb_mut().get_mut(.., half..), first, workers)?;
     let (l11, mut u12, l21, mut rest) = matrix.split_at_mut(half, half);
-    solve_unit_lower_triangular_in_place(l11.rb(), u12.rb_mut(), Par::Seq);
-    matmul(rest.rb_mut(), Accum::Add, l21.rb(), u12.rb(), T::of_real(-1.0), Par::Seq);
-    factor(rest, second);
-    swap_rows(l21, second);
+    solve_lower(plain(l11.rb()), Diagonal::Unit, u12.rb_mut(), workers)?;
+    if second.is_empty() {
+        return Ok(());
+    }
+    multiply(rest.rb_mut(), Update::Subtract, plain(l21.rb()), plain(u12.rb()), workers)?;
+    factor(rest, second, workers)?;
+    swap_rows(l21, second, workers)?;
     second.iter_mut().for_each(|pivot| *pivot += half as i32);
+    Ok(())
 }
 
-/// Factors one column after another.
+/// Factors one column after another, bringing each up to date only when its turn comes.
 fn eliminate<T: Scalar>(mut matrix: MatMut<'_, T>, pivots: &mut [i32]) {
-    for (step, pivot_row) in pivots.iter_mut().enumerate() {
-        let sizes = matrix.rb().get(step.., step).iter().map(|element| element.pivot_size()).zip(step..);
-        let (size, row) = sizes.reduce(|best, next| if next.0 > best.0 { next } else { best }).expect("a row is left");
-        *pivot_row = row as i32;
-        swap_rows(matrix.rb_mut().get_mut(step.., ..), &[(row - step) as i32]);
-        let (pivot, heads, mut factors, rest) = matrix.rb_mut().get_mut(step.., step..).split_at_mut(1, 1);
-        if size != 0.0 {
-            factors.rb_mut().col_mut(0).iter_mut().for_each(|element| *element = element.over(pivot[(0, 0)]));
+    for step in 0..matrix.ncols() {
+        let (done, rest) = matrix.rb_mut().split_at_col_mut(step);
+        let solved = step.min(pivots.len());
+        let (upper, lower) = column_mut(rest, 0).split_at_mut(solved);
+        for earlier in 0..solved {
+            let (head, factors) = (upper[earlier], &column(done.rb(), earlier)[earlier + 1..]);
+            upper[earlier + 1..].iter_mut().zip(factors).for_each(|(element, &factor)| *element -= factor * head);
         }
-        for (column, &head) in rest.col_iter_mut().zip(heads.rb().row(0).iter()) {
-            zip!(column, factors.rb().col(0)).for_each(|unzip!(element, factor)| *element -= *factor * head);
+        let Some(pivot_row) = pivots.get_mut(step) else { continue };
+        subtract_product(lower, done.rb().get(step.., ..), upper);
+        let offset = position_of_largest(lower);
+        *pivot_row = (step + offset) as i32;
+        for index in 0..matrix.ncols() {
+            column_mut(matrix.rb_mut(), index).swap(step, step + offset);
+        }
+        let (upper, factors) = column_mut(matrix.rb_mut(), step).split_at_mut(step + 1);
+        if upper[step] != T::ZERO {
+            divide(factors, upper[step]);
         }
     }
 }
 
-fn swap_rows<T: Scalar>(matrix: MatMut<'_, T>, pivots: &[i32]) {
-    for mut column in matrix.col_iter_mut() {
-        for (row, other) in pivots.iter().map(|&pivot| pivot as usize).enumerate() {
-            (column[row], column[other]) = (column[other], column[row]);
+/// The first of the largest elements. A NaN is chosen only if it comes first.
+fn position_of_largest<T: Scalar>(elements: &[T]) -> usize {
+    const RUN: usize = 16;
+    let (mut largest, mut position) = (elements[0].size(), 0);
+    for (index, run) in elements.chunks(RUN).enumerate() {
+        // Most runs of a long column hold nothing larger, which vector instructions find out quickly.
+        if run.len() < RUN || run.iter().fold(false, |found, element| found | (element.size() > largest)) {
+            for (offset, element) in run.iter().enumerate() {
+                if element.size() > largest {
+                    (largest, position) = (element.size(), index * RUN + offset);
+                }
+            }
+        }
+    }
+    position
+}
+
+fn swap_rows<T: Scalar>(matrix: MatMut<'_, T>, pivots: &[i32], workers: Workers<'_>) -> Result {
+    let swap_in = |(_, mut strip): (usize, MatMut<'_, T>)| {
+        for index in 0..strip.ncols() {
+            let column = column_mut(strip.rb_mut(), index);
+            pivots.iter().enumerate().for_each(|(row, &pivot)| column.swap(row, pivot as usize));
+        }
+        Ok(())
+    };
+    match task_count(matrix.ncols() * pivots.len(), MIN_SWAPS_PER_TASK) {
+        1 => swap_in((0, matrix)),
+        tasks => {
+            let width = matrix.ncols().div_ceil(tasks);
+            for_each(workers, column_strips(matrix, width), swap_in)
         }
     }
 }

@@ -1,13 +1,16 @@
-//! Checks of a call's shapes and attributes, and the matrices of a batch.
+//! Checks of a call's shapes and attributes.
 
-use executable::{Call, CallSite, HandlerError};
-use faer::{MatMut, MatRef};
+use executable::{Call, CallSite};
 use hlo_ir::{ArrayShape, ElementType};
 
-use crate::scalar::Scalar;
+use crate::Result;
 
-pub(crate) type Handler = Box<dyn Fn(&mut Call<'_>) -> Result<(), HandlerError> + Send + Sync>;
-pub(crate) type Instantiate = fn(&CallSite) -> Result<Handler, HandlerError>;
+pub(crate) type Handler = Box<dyn Fn(&mut Call<'_>) -> Result + Send + Sync>;
+pub(crate) type Instantiate = fn(&CallSite) -> Result<Handler>;
+
+/// LAPACK's `info` for an invalid fourth argument, which is the matrix.
+pub(crate) const NOT_FINITE: i32 = -4;
+pub(crate) const NO_CONVERGENCE: i32 = 1;
 
 /// The dimensions of an operand that holds a batch of matrices.
 pub(crate) struct Batch {
@@ -18,8 +21,8 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
-    pub(crate) fn of_operand(site: &CallSite, operand: usize) -> Result<Self, HandlerError> {
-        let shape = site.operands().get(operand).ok_or_else(|| format!("operand {operand} is missing"))?;
+    pub(crate) fn of_operand(site: &CallSite, operand: usize) -> Result<Self> {
+        let shape = operand_shape(site, operand)?;
         let [ref dims @ .., rows, columns] = *shape.dims() else {
             return Err(format!("operand {operand} is {shape}, which holds no matrix").into());
         };
@@ -40,16 +43,25 @@ impl Batch {
     pub(crate) fn info(&self) -> ArrayShape {
         self.shape(ElementType::S32, &[])
     }
+
+    /// About the number of multiplications in a factorization of one matrix.
+    pub(crate) fn factorization_work(&self) -> usize {
+        (self.rows * self.columns).saturating_mul(self.rows.min(self.columns))
+    }
 }
 
-pub(crate) fn expect_shapes(site: &CallSite, operands: &[ArrayShape], results: &[ArrayShape]) -> Result<(), String> {
+pub(crate) fn operand_shape(site: &CallSite, operand: usize) -> Result<&ArrayShape> {
+    Ok(site.operands().get(operand).ok_or_else(|| format!("operand {operand} is missing"))?)
+}
+
+pub(crate) fn expect_shapes(site: &CallSite, operands: &[ArrayShape], results: &[ArrayShape]) -> Result {
     for (role, actual, expected) in [("operand", site.operands(), operands), ("result", site.results(), results)] {
         if actual.len() != expected.len() {
-            return Err(format!("expected {} {role}s, got {}", expected.len(), actual.len()));
+            return Err(format!("expected {} {role}s, got {}", expected.len(), actual.len()).into());
         }
         for (position, (actual, expected)) in actual.iter().map(ArrayShape::without_layout).zip(expected).enumerate() {
             if actual != *expected {
-                return Err(format!("{role} {position} is {actual}, expected {expected}"));
+                return Err(format!("{role} {position} is {actual}, expected {expected}").into());
             }
         }
     }
@@ -57,23 +69,11 @@ pub(crate) fn expect_shapes(site: &CallSite, operands: &[ArrayShape], results: &
 }
 
 /// One of LAPACK's option letters, which an attribute holds as an ASCII code.
-pub(crate) fn letter(site: &CallSite, name: &str, choices: &str) -> Result<char, HandlerError> {
+pub(crate) fn letter(site: &CallSite, name: &str, choices: &str) -> Result<char> {
     let letter = char::from(site.attributes().integer::<u8>(name)?);
     if choices.contains(letter) {
         Ok(letter)
     } else {
         Err(format!("attribute {name:?} is {letter:?}, expected one of the letters {choices}").into())
     }
-}
-
-pub(crate) fn nth<T>(batch: &mut [T], index: usize, length: usize) -> &mut [T] {
-    &mut batch[index * length..][..length]
-}
-
-pub(crate) fn nth_matrix<T: Scalar>(batch: &[T], index: usize, rows: usize, columns: usize) -> MatRef<'_, T> {
-    MatRef::from_column_major_slice(&batch[index * rows * columns..][..rows * columns], rows, columns)
-}
-
-pub(crate) fn nth_matrix_mut<T: Scalar>(batch: &mut [T], index: usize, rows: usize, columns: usize) -> MatMut<'_, T> {
-    MatMut::from_column_major_slice_mut(nth(batch, index, rows * columns), rows, columns)
 }

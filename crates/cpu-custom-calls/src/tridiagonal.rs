@@ -1,14 +1,20 @@
 //! Tridiagonal systems, by Gaussian elimination with partial pivoting.
+//!
+//! All three diagonals have the full length: the first element of the lower and the last of the upper are unused.
 
-use executable::{CallSite, HandlerError};
-use faer::MatMut;
-use faer::reborrow::ReborrowMut;
+use executable::CallSite;
+use faer::{c32, c64};
+use hlo_ir::ElementType;
 
-use crate::scalar::Scalar;
-use crate::site::{Batch, Handler, expect_shapes, nth, nth_matrix_mut};
+use crate::Result;
+use crate::parallel::for_each_matrix;
+use crate::scalar::{Scalar, zeros};
+use crate::site::{Batch, Handler, expect_shapes, operand_shape};
 
-/// All three diagonals have the full length: the first element of the lower and the last of the upper are unused.
-pub(crate) fn gtsv<T: Scalar>(site: &CallSite) -> Result<Handler, HandlerError> {
+/// A step waits for a division, which takes about as long as this many multiplications of a matrix product.
+const WORK_PER_ELEMENT: usize = 32;
+
+pub(crate) fn gtsv<T: Scalar>(site: &CallSite) -> Result<Handler> {
     let batch = Batch::of_operand(site, 3)?;
     let (order, columns) = (batch.rows, batch.columns);
     let diagonal = || batch.shape(T::TYPE, &[order]);
@@ -16,58 +22,135 @@ pub(crate) fn gtsv<T: Scalar>(site: &CallSite) -> Result<Handler, HandlerError> 
     expect_shapes(site, &results[..4], &results)?;
     Ok(Box::new(move |call| {
         let mut take = |position| call.result_from_operand::<T>(position, position);
-        let (lower, main, upper, sides) = (take(0)?, take(1)?, take(2)?, take(3)?);
-        for (index, info) in call.result::<i32>(4)?.iter_mut().enumerate() {
-            let diagonals = [&mut *lower, &mut *main, &mut *upper].map(|batch| nth(batch, index, order));
-            let outcome = solve(diagonals, nth_matrix_mut(sides, index, order, columns));
-            *info = outcome.err().map_or(0, |row| row as i32 + 1);
-        }
-        Ok(())
+        let arrays = (take(0)?, take(1)?, take(2)?, take(3)?, call.result::<i32>(4)?);
+        let work = order * columns * WORK_PER_ELEMENT;
+        for_each_matrix(call.workers(), batch.count, work, arrays, |(lower, main, upper, sides, info), _| {
+            let mut system = System { lower, main, upper, sides };
+            system.eliminate(|system, row| system.lower[row + 1].size() > system.main[row].size());
+            info[0] = system.main.iter().position(|&pivot| pivot == T::ZERO).map_or(0, |row| row as i32 + 1);
+            if info[0] == 0 {
+                system.substitute(|pivot, _| pivot);
+            }
+            Ok(())
+        })
     }))
 }
 
-/// Fails with the row of the first zero pivot. `lower[row + 1]` ends as the element two to the right of `main[row]`.
-fn solve<T: Scalar>([lower, main, upper]: [&mut [T]; 3], mut sides: MatMut<'_, T>) -> Result<(), usize> {
-    let order = main.len();
-    for (row, next) in (0..order).zip(1..order) {
-        let swaps = lower[next].pivot_size() > main[row].pivot_size();
-        let mut fill = T::of_real(0.0);
-        if swaps {
-            (main[row], lower[next]) = (lower[next], main[row]);
-            (upper[row], main[next]) = (main[next], upper[row]);
-        } else if main[row].pivot_size() == 0.0 && lower[next].pivot_size() == 0.0 {
-            return Err(row);
-        }
-        let factor = lower[next].over(main[row]);
-        main[next] -= factor * upper[row];
-        if swaps && next + 1 < order {
-            fill = upper[next];
-            upper[next] = -factor * fill;
-        }
-        lower[next] = fill;
-        for mut side in sides.rb_mut().col_iter_mut() {
+/// Solves systems that may be singular, as those of inverse iteration are, by moving pivots away from zero.
+pub(crate) fn solve_perturbed(site: &CallSite) -> Result<Handler> {
+    let sides = operand_shape(site, 3)?;
+    match sides.element_type() {
+        ElementType::F32 => solve_perturbed_in::<f32>(site),
+        ElementType::F64 => solve_perturbed_in::<f64>(site),
+        ElementType::C64 => solve_perturbed_in::<c32>(site),
+        ElementType::C128 => solve_perturbed_in::<c64>(site),
+        _ => Err(format!("operand 3 is {sides}, expected f32, f64, c64 or c128").into()),
+    }
+}
+
+fn solve_perturbed_in<T: Scalar>(site: &CallSite) -> Result<Handler> {
+    let batch = Batch::of_operand(site, 3)?;
+    let (order, columns) = (batch.rows, batch.columns);
+    let diagonal = || batch.shape(T::TYPE, &[order]);
+    let operands = [diagonal(), diagonal(), diagonal(), batch.shape(T::TYPE, &[order, columns])];
+    expect_shapes(site, &operands, &operands[3..])?;
+    Ok(Box::new(move |call| {
+        let arrays = (call.operand(0)?, call.operand(1)?, call.operand(2)?, call.result_from_operand::<T>(0, 3)?);
+        let work = order * columns * WORK_PER_ELEMENT;
+        for_each_matrix(call.workers(), batch.count, work, arrays, |(lower, main, upper, sides), _| {
+            let mut copies = zeros::<T>(3 * order)?;
+            copies.chunks_mut(order).zip([lower, main, upper]).for_each(|(copy, from)| copy.copy_from_slice(from));
+            let (lower, rest) = copies.split_at_mut(order);
+            let (main, upper) = rest.split_at_mut(order);
+            upper[order - 1] = T::ZERO;
+            System { lower, main, upper, sides }.solve_perturbed();
+            Ok(())
+        })
+    }))
+}
+
+struct System<'a, T> {
+    lower: &'a mut [T],
+    main: &'a mut [T],
+    upper: &'a mut [T],
+    /// The right-hand sides, one after another.
+    sides: &'a mut [T],
+}
+
+impl<T: Scalar> System<'_, T> {
+    /// Makes the matrix upper triangular. `swaps` decides whether a row changes places with the next one.
+    /// `lower[row + 1]` ends as the element two to the right of `main[row]`.
+    fn eliminate(&mut self, mut swaps: impl FnMut(&Self, usize) -> bool) {
+        let order = self.main.len();
+        for (row, next) in (0..order).zip(1..order) {
+            let swaps = swaps(self, row);
+            let Self { lower, main, upper, sides } = self;
             if swaps {
-                (side[row], side[next]) = (side[next], side[row]);
+                (main[row], lower[next]) = (lower[next], main[row]);
+                (upper[row], main[next]) = (main[next], upper[row]);
+            } else if lower[next] == T::ZERO {
+                continue;
             }
-            side[next] = side[next] - factor * side[row];
+            let factor = lower[next].over(main[row]);
+            main[next] -= factor * upper[row];
+            lower[next] = T::ZERO;
+            if swaps && next + 1 < order {
+                (lower[next], upper[next]) = (upper[next], -factor * upper[next]);
+            }
+            for side in sides.chunks_mut(order) {
+                if swaps {
+                    side.swap(row, next);
+                }
+                side[next] = side[next] - factor * side[row];
+            }
         }
     }
-    match main.last() {
-        None => return Ok(()),
-        Some(pivot) if pivot.pivot_size() == 0.0 => return Err(order - 1),
-        Some(_) => {}
-    }
-    for mut side in sides.col_iter_mut() {
+
+    /// Solves the triangular system. `divisor` is given each pivot and the largest number that it is to divide.
+    fn substitute(&mut self, divisor: impl Fn(T, f64) -> T) {
+        let order = self.main.len();
         for row in (0..order).rev() {
-            let mut rest = side[row];
-            if row + 1 < order {
-                rest -= upper[row] * side[row + 1];
+            let mut largest = 0f64;
+            for side in self.sides.chunks_mut(order) {
+                if row + 1 < order {
+                    side[row] = side[row] - self.upper[row] * side[row + 1];
+                }
+                if row + 2 < order {
+                    side[row] = side[row] - self.lower[row + 1] * side[row + 2];
+                }
+                largest = largest.max(side[row].size());
             }
-            if row + 2 < order {
-                rest -= lower[row + 1] * side[row + 2];
-            }
-            side[row] = rest.over(main[row]);
+            let divisor = divisor(self.main[row], largest);
+            self.sides.chunks_mut(order).for_each(|side| side[row] = side[row].over(divisor));
         }
     }
-    Ok(())
+
+    /// The method of LAPACK's `lagtf` and `lagts`. Pivots are chosen relative to the sizes of their rows. One whose
+    /// quotients would overflow grows by the rounding error of the triangular factor, and then by twice as much, until
+    /// they do not.
+    fn solve_perturbed(&mut self) {
+        let (order, first_row) = (self.main.len(), [self.main[0], self.upper[0]]);
+        // The size of the row that stayed below in the last step, unless a swap has changed that row.
+        let mut known_size = None;
+        self.eliminate(|Self { lower, main, upper, .. }, row| {
+            let size = known_size.unwrap_or_else(|| main[row].modulus() + upper[row].modulus());
+            let next_size = lower[row + 1].modulus() + main[row + 1].modulus() + upper[row + 1].modulus();
+            let share = |pivot: T, size: f64| if pivot == T::ZERO { 0.0 } else { pivot.modulus() / size };
+            let swaps = share(lower[row + 1], next_size) > share(main[row], size);
+            known_size = (!swaps).then_some(next_size);
+            swaps
+        });
+        // The solution of a singular system is in inverse proportion to this, so it covers the elements that jaxlib's
+        // does: the first row of the matrix, and every row of the factor but the last but one.
+        let rows = (0..order.saturating_sub(2)).flat_map(|row| [self.main[row], self.upper[row], self.lower[row + 1]]);
+        let largest = rows.chain(first_row).chain([self.main[order - 1]]).map(T::modulus).fold(0.0, f64::max);
+        self.substitute(|mut pivot, dividend| {
+            let mut step = (T::EPSILON * largest).max(T::MIN_NORMAL).copysign(pivot.real_part());
+            while pivot == T::ZERO || (pivot.modulus() < 1.0 && dividend * T::MIN_NORMAL > pivot.modulus()) {
+                pivot += T::of_real(step);
+                step *= 2.0;
+            }
+            pivot
+        });
+    }
 }
