@@ -1,13 +1,20 @@
 //! Random well-typed modules as text.
 //!
-//! Floats hold small integers and are clamped after arithmetic, so every order of summation gives the same answer.
+//! Each module has one right answer, to the bit, although its floats use all their precision. An elementwise op rounds
+//! as IEEE 754 says, and a clamp after it keeps the numbers within ±7 and a product from fusing with a sum. Before a sum
+//! whose order is the compiler's choice, the terms are rounded to as many binary places as let it be exact in any order.
 
 use std::fmt::Write;
+
+use helio::OptPreset;
 
 use crate::support::Random;
 
 const TYPES: [&str; 10] = ["f32", "f32", "f32", "s32", "s32", "bf16", "f64", "s64", "u8", "f16"];
 const SIZES: [usize; 16] = [1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 12, 16, 17, 33, 64, 130];
+
+/// The most multiplications in one dot, which the interpreter must get through too.
+const MAX_PRODUCTS: usize = 6_000_000;
 
 #[derive(Clone)]
 struct Array {
@@ -19,6 +26,10 @@ struct Array {
 impl Array {
     fn shape(&self) -> String {
         shape(self.ty, &self.dims)
+    }
+
+    fn is_float(&self) -> bool {
+        self.ty.contains('f')
     }
 
     fn count(&self) -> usize {
@@ -44,6 +55,7 @@ fn names(arrays: &[Array]) -> String {
 
 struct Generator {
     random: Random,
+    preset: OptPreset,
     max_elements: usize,
     finished: String,
     body: String,
@@ -52,11 +64,13 @@ struct Generator {
     name_count: usize,
 }
 
-pub(crate) fn module(seed: u64, op_count: usize) -> String {
+/// A module with one right answer under `preset`, for arguments within ±7.
+pub(crate) fn module(seed: u64, op_count: usize, preset: OptPreset) -> String {
     let mut random = Random::new(seed);
     let max_elements = random.pick(&[60, 600, 600, 6000, 100_000]);
     let mut generator = Generator {
         random,
+        preset,
         max_elements,
         finished: String::new(),
         body: String::new(),
@@ -136,7 +150,41 @@ impl Generator {
 
     fn bounded(&mut self, x: Array) -> Array {
         let (low, high) = (self.scalar(x.ty, if x.ty == "u8" { 0 } else { -7 }), self.scalar(x.ty, 7));
-        self.emit(x.ty, &x.dims, format!("clamp({}, {}, {})", low.name, x.name, high.name))
+        let x = self.emit(x.ty, &x.dims, format!("clamp({}, {}, {})", low.name, x.name, high.name));
+        // This preset may keep a narrow float in `f32`, unless it is told to round.
+        let bits = match (self.preset, x.ty) {
+            (OptPreset::FastRuntime, "bf16") => "exponent_bits=8, mantissa_bits=7",
+            (OptPreset::FastRuntime, "f16") => "exponent_bits=5, mantissa_bits=10",
+            _ => return x,
+        };
+        self.emit(x.ty, &x.dims, format!("reduce-precision({}), {bits}", x.name))
+    }
+
+    fn with_constant(&mut self, op: &str, x: &Array, value: f64) -> Array {
+        let constant = self.emit(x.ty, &x.dims, format!("constant({value})"));
+        self.emit(x.ty, &x.dims, format!("{op}({}, {})", x.name, constant.name))
+    }
+
+    /// Rounds `x` so that an `f32` holds any sum of `term_count` products of `factor_count` such numbers.
+    fn summable(&mut self, x: Array, term_count: usize, factor_count: u32) -> Array {
+        if !x.is_float() {
+            return x;
+        }
+        // Three bits of each factor are before the point. More than 12 after it would overflow an `f16` below.
+        let bits = f32::MANTISSA_DIGITS.saturating_sub(term_count.next_power_of_two().ilog2()) / factor_count;
+        let scale = f64::from(1 << bits.saturating_sub(3).min(12));
+        let scaled = self.with_constant("multiply", &x, scale);
+        let rounded = self.emit(x.ty, &x.dims, format!("round-nearest-even({})", scaled.name));
+        self.with_constant("multiply", &rounded, scale.recip())
+    }
+
+    /// Brings a sum back within bounds. A clamp alone would hide most errors in a long one.
+    fn shrunk(&mut self, sum: Array, term_count: usize) -> Array {
+        let shrunk = match sum.is_float() {
+            true => self.with_constant("multiply", &sum, 0.25 / term_count.isqrt().next_power_of_two() as f64),
+            false => self.with_constant("remainder", &sum, 7.0),
+        };
+        self.bounded(shrunk)
     }
 
     /// Some earlier value, made to fit.
@@ -203,6 +251,7 @@ impl Generator {
             0..=3 => self.elementwise(x),
             4..=8 => self.movement(x),
             9 | 10 => self.reduction(x),
+            11 if self.max_elements > 10_000 && self.depth == 0 => self.layer(x.ty),
             11 => self.dot(x),
             12 => self.convolution(x.ty),
             13..=15 => self.indexed(x),
@@ -294,6 +343,7 @@ impl Generator {
 
     fn reduction(&mut self, x: Array) -> Array {
         let (rank, (combiner, init)) = (x.dims.len(), self.monoid(x.ty));
+        let x = self.summable(x.clone(), x.count(), 1);
         if rank > 0 && self.random.one_in(3) {
             return self.window(x, &combiner, &init);
         }
@@ -305,7 +355,7 @@ impl Generator {
             &dims,
             format!("reduce({}, {}), dimensions={{{}}}, to_apply={combiner}", x.name, init.name, list(reduced, ",")),
         );
-        let total = self.bounded(total);
+        let total = self.shrunk(total, reduced.iter().map(|&dim| x.dims[dim]).product());
         if self.random.one_in(2) {
             return total;
         }
@@ -341,14 +391,14 @@ impl Generator {
             &dims,
             format!("reduce-window({}, {}), window={{{window}}}, to_apply={combiner}", x.name, init.name),
         );
-        self.bounded(result)
+        self.shrunk(result, cumulative.map_or(1, |dim| x.dims[dim]))
     }
 
     fn dot(&mut self, x: Array) -> Array {
         let order = self.random.permutation(x.dims.len());
         let (contracting, rest) = order.split_at(self.random.below(3).min(order.len()));
         let (batch, _) = rest.split_at(self.random.below(2).min(rest.len()));
-        let columns = self.random.pick(&SIZES).min((3_000_000 / x.count().max(1)).max(1));
+        let columns = self.random.pick(&SIZES).min((MAX_PRODUCTS / x.count().max(1)).max(1));
         let sizes: Vec<usize> = batch.iter().chain(contracting).map(|&dim| x.dims[dim]).chain([columns]).collect();
         let places = self.random.permutation(sizes.len());
         let mut rhs_dims = sizes.clone();
@@ -361,8 +411,37 @@ impl Generator {
         let attributes = format!(
             "lhs_batch_dims={{{a}}}, lhs_contracting_dims={{{b}}}, rhs_batch_dims={{{c}}}, rhs_contracting_dims={{{d}}}"
         );
+        let depth = contracting.iter().map(|&dim| x.dims[dim]).product();
+        let [x, y] = [x, y].map(|factor| self.summable(factor, depth, 2));
         let product = self.emit(x.ty, &dims, format!("dot({}, {}), {attributes}", x.name, y.name));
-        self.bounded(product)
+        self.shrunk(product, depth)
+    }
+
+    /// A matrix product that spans several tiles, blocks and threads, with a bias and users that can be its epilogue.
+    fn layer(&mut self, ty: &'static str) -> Array {
+        let mut sizes = [(); 3].map(|()| self.random.pick(&[1, 19, 50, 97, 130, 261, 530, 1100]));
+        while sizes.iter().product::<usize>() > MAX_PRODUCTS || sizes[0] * sizes[2] > self.max_elements {
+            sizes[self.random.below(3)] /= 2;
+        }
+        let [rows, depth, columns] = sizes.map(|size| size.max(1));
+        let [(lhs, lhs_dim), (rhs, rhs_dim)] = [rows, columns].map(|free| {
+            let contracted = self.random.below(2);
+            let factor = self.like(ty, &if contracted == 0 { [depth, free] } else { [free, depth] });
+            (self.summable(factor, depth + 1, 2).name, contracted)
+        });
+        let (dims, attributes) =
+            ([rows, columns], format!("lhs_contracting_dims={{{lhs_dim}}}, rhs_contracting_dims={{{rhs_dim}}}"));
+        let mut sum = self.emit(ty, &dims, format!("dot({lhs}, {rhs}), {attributes}"));
+        // A narrow product might or might not be rounded before the bias is added.
+        if !["bf16", "f16"].contains(&ty) {
+            let along = self.random.below(2);
+            let bias = self.like(ty, &dims[along..=along]);
+            let bias = self.summable(bias, depth + 1, 2);
+            let bias = self.emit(ty, &dims, format!("broadcast({}), dimensions={{{along}}}", bias.name));
+            sum = self.emit(ty, &dims, format!("add({}, {})", sum.name, bias.name));
+        }
+        let activation = self.shrunk(sum, depth);
+        self.elementwise(activation)
     }
 
     fn convolution(&mut self, ty: &'static str) -> Array {
@@ -383,6 +462,8 @@ impl Generator {
         let (kernel_labels, kernel) = arranged("io01", [inputs, features, size, 2]);
         let (output_labels, output) = arranged("bf01", [batch, features, positions.max(0) as usize, 5]);
         let operands = [self.like(ty, &input), self.like(ty, &kernel)];
+        let depth = inputs * size * 2;
+        let operands = operands.map(|factor| self.summable(factor, depth, 2));
         let window = format!(
             "size={size}x2 stride={stride}x1 pad={low}_{high}x0_0 lhs_dilate={spread}x1 rhs_dilate={dilation}x1 rhs_reversal={reversed}x0"
         );
@@ -393,7 +474,7 @@ impl Generator {
             &output,
             format!("convolution({}), window={{{window}}}, dim_labels={labels}, {groups}", names(&operands)),
         );
-        self.bounded(result)
+        self.shrunk(result, depth)
     }
 
     /// A dynamic slice, a gather, or the update that is the inverse of either.
@@ -473,13 +554,14 @@ impl Generator {
         let parameters = format!(
             "a = {ty}[] parameter(0)\n  b = {ty}[] parameter(1)\n  i = s32[] parameter(2)\n  j = s32[] parameter(3)"
         );
-        let squares = format!("p = {ty}[] multiply(a, a)\n  q = {ty}[] multiply(b, b)");
+        let [p, q] = if x.is_float() { ["floor(a)", "floor(b)"] } else { ["multiply(a, a)", "multiply(b, b)"] };
+        let keys = format!("p = {ty}[] {p}\n  q = {ty}[] {q}");
         let root = self.random.pick(&[
             "compare(a, b), direction=LT",
             "compare(b, a), direction=LT",
             "compare(p, q), direction=GT",
         ]);
-        writeln!(self.finished, "{name} {{\n  {parameters}\n  {squares}\n  ROOT r = pred[] {root}\n}}").unwrap();
+        writeln!(self.finished, "{name} {{\n  {parameters}\n  {keys}\n  ROOT r = pred[] {root}\n}}").unwrap();
         let operands = [x.clone(), self.emit("s32", &x.dims, format!("iota(), iota_dimension={dimension}"))];
         let sorted = self.line(
             &tuple_shape(&operands),

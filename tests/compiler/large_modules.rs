@@ -65,14 +65,14 @@ fn memory_that_cannot_be_had_is_an_error() {
 }
 
 #[test]
-fn control_flow_in_a_comparator_is_refused_by_name() {
-    let text = "same { ROOT x = pred[] parameter(0) }
-        other { x = pred[] parameter(0)  ROOT y = pred[] not(x) }
-        less { a = pred[] parameter(0)  b = pred[] parameter(1)
-          ROOT choice = pred[] while(a), condition=same, body=other }
-        ENTRY main { x = pred[4] parameter(0)  ROOT y = pred[4] sort(x), dimensions={0}, to_apply=less }";
-    let error = helio::compile(parse(text), &CompileOptions::default()).err().unwrap();
-    assert!(error.to_string().contains("choice: ") && error.to_string().contains("comparator"), "{error}");
+fn a_combiner_too_long_for_a_kernel_runs_in_a_loop() {
+    let links = chain(2100, |new, old| format!("x{new} = s32[] add(x{old}, y)"));
+    let text = format!(
+        "long {{ x0 = s32[] parameter(0)  y = s32[] parameter(1)\n{links} }}
+         ENTRY main {{ x = s32[3] parameter(0)  zero = s32[] constant(0)
+           ROOT y = s32[] reduce(x, zero), dimensions={{0}}, to_apply=long }}"
+    );
+    assert_results(&text, &[Buffer::from_slice(&[3], &[1, 2, 3]).unwrap()], &[&[12_600.0]]);
 }
 
 #[test]

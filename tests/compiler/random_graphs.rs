@@ -1,5 +1,7 @@
 //! Random modules agree between the interpreter, the CPU and the simulated GPU. `PROPTEST_CASES` sets how many are tried.
 
+use std::sync::Arc;
+
 use helio::{CompileOptions, ExecuteOptions, OptPreset, TargetMachineOptions};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -17,14 +19,20 @@ proptest! {
 
     #[test]
     fn each_device_agrees_with_the_interpreter(seed in any::<u64>().no_shrink(), op_count in 1..20usize) {
-        let (text, mut random) = (generator::module(seed, op_count), Random::new(seed));
-        let arguments = arguments(&text, || random.between(-7, 7) as f64);
+        let mut random = Random::new(!seed);
+        let preset = random.pick(&PRESETS);
+        let text = generator::module(seed, op_count, preset);
+        // Whole numbers bring ties and zeros, and the others bring rounding.
+        let denominator = random.pick(&[1, 999_999_937, 999_999_937]);
+        let arguments = arguments(&text, || random.between(-7 * denominator, 7 * denominator) as f64 / denominator as f64);
         let expected = interpreted(&text, &arguments);
-        let options = CompileOptions::new(random.pick(&PRESETS)).with_buffer_reuse(!random.one_in(8));
+        let options = CompileOptions::new(preset).with_buffer_reuse(!random.one_in(8));
         let options = options.with_target(TargetMachineOptions::new("", "", random.pick(NARROWER_TARGETS)));
+        let pool = Arc::new(rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap());
+        let on_three_threads = ExecuteOptions::default().with_thread_pool(pool);
         for (device, executable) in [("cpu", compiled(&text, &options)), ("gpu_sim", simulated(&text, &options))] {
             let donated = arguments.iter().map(|argument| argument.try_clone().unwrap().into()).collect();
-            let with_donation = executable.execute(donated, &ExecuteOptions::default()).unwrap();
+            let with_donation = executable.execute(donated, &on_three_threads).unwrap();
             for results in [with_donation, run(&*executable, &arguments)] {
                 prop_assert_eq!(difference(&results, &expected, 0.0), None, "{}, {:?}\n{}", device, options, text);
             }
@@ -33,7 +41,7 @@ proptest! {
 
     #[test]
     fn text_and_protos_keep_a_module(seed in any::<u64>().no_shrink(), op_count in 1..20usize) {
-        let module = parse(&generator::module(seed, op_count));
+        let module = parse(&generator::module(seed, op_count, OptPreset::FastRuntime));
         let printed = module.to_string();
         prop_assert_eq!(&parse(&printed).to_string(), &printed);
         // A proto needs names that are unique in the whole module, so writing the first one may change some.

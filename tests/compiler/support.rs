@@ -1,6 +1,7 @@
 //! Running one module in several ways, and comparing the results.
 
 use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::fs;
 
 use helio::{
@@ -67,8 +68,9 @@ pub(crate) fn dumped(text: &str, suffix: &str) -> String {
         .collect()
 }
 
+/// Runs with a fixed seed, so that a test of `rng` cannot fail by chance.
 pub(crate) fn run(executable: &dyn Executable, arguments: &[Buffer]) -> Vec<Buffer> {
-    executable.execute(arguments.iter().map(Into::into).collect(), &ExecuteOptions::default()).unwrap()
+    executable.execute(arguments.iter().map(Into::into).collect(), &ExecuteOptions::default().with_seed(0)).unwrap()
 }
 
 pub(crate) fn interpreted(text: &str, arguments: &[Buffer]) -> Vec<Buffer> {
@@ -100,29 +102,40 @@ pub(crate) fn numbers(buffer: &Buffer) -> Vec<f64> {
     (0..count).map(|at| if part.is_float() { literal.float(at) } else { literal.integer(at) as f64 }).collect()
 }
 
-/// Describes the first float that is off by more than `ulps` of the largest, or the first other element that differs.
+/// Describes the first element that is wrong.
+///
+/// A finite float may be off by `ulps` units in the last place of its magnitude plus the array's typical one, which
+/// allows for cancellation. A type narrower than `f32` is computed in `f32`, so it may be off by one such unit at most.
+/// All NaNs are alike. Anything else must have the same bits, so a zero has to have the right sign.
 pub(crate) fn difference(actual: &[Buffer], expected: &[Buffer], ulps: f64) -> Option<String> {
     assert_eq!(actual.len(), expected.len());
     actual.iter().zip(expected).enumerate().find_map(|(result, (actual, expected))| {
         assert_eq!(actual.shape(), expected.shape());
         let part = expected.shape().element_type().real_type();
         let (got, wanted) = (numbers(actual), numbers(expected));
-        let largest = wanted
-            .iter()
-            .filter(|number| number.is_finite())
-            .fold(0.0, |largest: f64, number| largest.max(number.abs()));
-        let allowed = part.float_format().map_or(0.0, |format| ulps * largest / 2f64.powi(format.mantissa_bits as i32));
-        let agrees = |at: &usize| {
-            got[*at] == wanted[*at]
-                || (got[*at] - wanted[*at]).abs() <= allowed
-                || (got[*at].is_nan() && wanted[*at].is_nan())
+        let ulps = if part.is_narrow_float() { ulps.min(1.0) } else { ulps };
+        let tolerance = part.float_format().map_or(0.0, |format| ulps / 2f64.powi(format.mantissa_bits as i32));
+        let typical = if tolerance > 0.0 { median_magnitude(&wanted) } else { 0.0 };
+        let agrees = |got: f64, wanted: f64| match wanted {
+            _ if wanted.is_nan() => got.is_nan(),
+            _ if wanted.is_infinite() || got == wanted => got.to_bits() == wanted.to_bits(),
+            _ => (got - wanted).abs() <= tolerance * wanted.abs() + tolerance * typical,
         };
-        match (0..got.len()).find(|at| !agrees(at)) {
-            Some(at) => Some(format!("result {result} has {} at {at}, expected {}", got[at], wanted[at])),
+        match (0..got.len()).find(|&at| !agrees(got[at], wanted[at])) {
+            Some(at) => Some(format!("result {result} has {:?} at {at}, expected {:?}", got[at], wanted[at])),
+            // An `f64` cannot tell all 64-bit integers apart.
             None => (part.kind() != ElementKind::Float && actual.as_bytes() != expected.as_bytes())
                 .then(|| format!("result {result} differs")),
         }
     })
+}
+
+/// Leaves out zeros, infinities and NaNs.
+fn median_magnitude(numbers: &[f64]) -> f64 {
+    let mut magnitudes: Vec<f64> = numbers.iter().map(|number| number.abs()).collect();
+    magnitudes.retain(|magnitude| magnitude.is_finite() && *magnitude > 0.0);
+    magnitudes.sort_unstable_by(f64::total_cmp);
+    magnitudes.get(magnitudes.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
 }
 
 /// Checks that both presets agree with the interpreter, at each width of vectors.
@@ -137,10 +150,48 @@ pub(crate) fn assert_agrees_with_interpreter(text: &str, arguments: &[Buffer], u
     }
 }
 
+fn assert_exactly(results: &[Buffer], expected: &[&[f64]], way: impl Debug) {
+    // Printing tells the two zeros apart, and makes all NaNs alike.
+    let results: Vec<_> = results.iter().map(numbers).collect();
+    assert_eq!(format!("{results:?}"), format!("{expected:?}"), "{way:?}");
+}
+
 /// Checks that both presets give `expected` exactly.
 pub(crate) fn assert_results(text: &str, arguments: &[Buffer], expected: &[&[f64]]) {
     for preset in PRESETS {
-        let results = run(&*compiled(text, &CompileOptions::new(preset)), arguments);
-        assert_eq!(results.iter().map(numbers).collect::<Vec<_>>(), expected, "{preset:?}");
+        assert_exactly(&run(&*compiled(text, &CompileOptions::new(preset)), arguments), expected, preset);
     }
+}
+
+/// The module on the interpreter, the CPU and the simulated GPU, each with its name.
+pub(crate) fn on_each_device(text: &str) -> [(&'static str, Box<dyn Executable>); 3] {
+    let options = CompileOptions::default();
+    [
+        ("interpreter", Client::cpu().interpret(parse(text)).unwrap()),
+        ("cpu", compiled(text, &options)),
+        ("gpu_sim", crate::gpu::simulated(text, &options)),
+    ]
+}
+
+/// Checks that a module without parameters gives `expected` exactly on each device, after a trip through a proto.
+pub(crate) fn assert_results_on_each_device(text: &str, expected: &[&[f64]]) {
+    let printed = Module::from_proto(parse(text).to_module_proto()).unwrap().to_string();
+    assert_eq!(parse(&printed).fingerprint(), parse(text).fingerprint());
+    for (device, executable) in on_each_device(&printed) {
+        assert_exactly(&run(&*executable, &[]), expected, device);
+    }
+}
+
+#[test]
+fn the_comparison_is_strict() {
+    let differs = |shape: &str, got: &str, wanted: &str, ulps: f64| {
+        let [got, wanted] =
+            [got, wanted].map(|values| interpreted(&format!("e {{ x = {shape} constant({values}) }}"), &[]));
+        difference(&got, &wanted, ulps).is_some()
+    };
+    assert!(differs("f32[2]", "{-0.0, 1}", "{0, 1}", 64.0));
+    assert!(differs("f32[3]", "{1, 2, 1e9}", "{1, 2.5, 1e9}", 64.0));
+    assert!(differs("bf16[2]", "{1, 1.0625}", "{1, 1}", 64.0));
+    assert!(differs("f32[1]", "{3e38}", "{inf}", 64.0));
+    assert!(!differs("f32[3]", "{nan, 1.0000001, 1e-9}", "{-nan, 1, 0}", 1.0));
 }
