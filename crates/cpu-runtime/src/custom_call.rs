@@ -1,15 +1,17 @@
 //! The step that calls a registered handler.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::slice;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use executable::{CallSite, CustomCallRegistry, ExecuteError, Operand, Platform, TargetMachineOptions};
+use executable::{CallSite, CustomCallRegistry, ExecuteError, Operand, Platform, TargetMachineOptions, Workers};
 use hlo_ir::ArrayShape;
 
 use crate::LoadError;
 use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
 use crate::error::Invalid;
 use crate::program::{CustomCall, Slice};
+use crate::team::Team;
 
 #[derive(Clone, Copy)]
 struct Array {
@@ -54,7 +56,7 @@ impl CustomCallStep {
     /// # Safety
     /// `addresses` is the resolved table of this step's program.
     #[inline(never)]
-    pub(crate) unsafe fn run(&self, addresses: Addresses<'_>) -> Result<(), Box<ExecuteError>> {
+    pub(crate) unsafe fn run(&self, addresses: Addresses<'_>, team: &mut Team<'_>) -> Result<(), Box<ExecuteError>> {
         let operands = self.operands.iter().map(|&input| match input {
             Input::Separate(Array { address, size_bytes }) => {
                 // SAFETY: `bind` checked the bounds, and that no result overlaps it.
@@ -67,7 +69,26 @@ impl CustomCallStep {
             unsafe { slice::from_raw_parts_mut(addresses.get(address).0, size_bytes) }
         });
         let locate = |error| Box::new(ExecuteError::CustomCall { instruction: self.instruction.clone(), error });
-        self.handler.execute(operands, results).map_err(locate)
+        let team = Mutex::new(team);
+        let run_tasks = |count: usize, task: &(dyn Fn(usize) + Sync)| match team.try_lock() {
+            Ok(mut team) => run_on_team(&mut team, count, task),
+            // The caller is itself a task, so the other threads are busy.
+            Err(_) => (0..count).for_each(task),
+        };
+        self.handler.execute_with_workers(operands, results, Workers::new(&run_tasks)).map_err(locate)
+    }
+}
+
+/// A task's panic moves to the calling thread, where it becomes the handler's error. On a helper it would abort.
+fn run_on_team(team: &mut Team<'_>, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    let panicked = Mutex::new(None);
+    team.run(count, &|tasks, _| {
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| tasks.for_each(task))) {
+            *panicked.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+        }
+    });
+    if let Some(payload) = panicked.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        panic::resume_unwind(payload);
     }
 }
 

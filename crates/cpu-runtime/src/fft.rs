@@ -1,5 +1,6 @@
 //! Fourier transforms, one dimension after another.
 
+use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
@@ -7,9 +8,10 @@ use bytemuck::Pod;
 use hlo_ir::{ElementType, FftType};
 use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
 use rustfft::num_complex::Complex;
-use rustfft::{FftDirection, FftNum, FftPlanner};
+use rustfft::{FftDirection, FftPlanner};
 
 use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
+use crate::dft_matrix::{DftMatrix, Real};
 use crate::error::{Invalid, checked_product, invalid, require};
 use crate::program::Fft;
 use crate::scratch::ScratchSize;
@@ -17,6 +19,10 @@ use crate::steps::Routine;
 use crate::team::{Pointer, Team};
 
 const GRAIN_ELEMENTS: usize = 4096;
+
+/// Short lines are transformed in blocks of about this many elements, since a call costs as much as a short transform.
+/// The blocks follow from the shape alone, because a kernel may round differently for a line at the end of one.
+const BLOCK_ELEMENTS: usize = 1024;
 
 /// Strided lines are gathered this many at a time, to use whole cache lines.
 const LINES_PER_GATHER: usize = 8;
@@ -48,11 +54,14 @@ enum LastDimension<T> {
     Complex(Arc<dyn rustfft::Fft<T>>),
     FromReal(Arc<dyn RealToComplex<T>>),
     ToReal(Arc<dyn ComplexToReal<T>>),
+    /// Any of those, for many short rows.
+    Matrix(DftMatrix<T>),
 }
 
 struct FftStep<T> {
     input: Address,
     output: Address,
+    fft_type: FftType,
     last: LastDimension<T>,
     others: Vec<Arc<dyn rustfft::Fft<T>>>,
     /// The number of transforms of the last dimension.
@@ -60,11 +69,11 @@ struct FftStep<T> {
     row_length: usize,
     /// The length of a row of complex numbers.
     spectrum_length: usize,
-    /// For an inverse transform.
+    /// For an inverse transform, unless its matrix includes the factor.
     scale: Option<T>,
 }
 
-impl<T: FftNum + Pod> FftStep<T> {
+impl<T: Real> FftStep<T> {
     fn new(fft: &Fft, planners: &mut Option<Planners<T>>, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
         let (&row_length, others) = fft.lengths.split_last().ok_or_else(|| invalid!("it has no dimension"))?;
         let points = checked_product(fft.lengths.iter().copied())?;
@@ -86,34 +95,43 @@ impl<T: FftNum + Pod> FftStep<T> {
         let (complex, real) = planners.get_or_insert_with(|| (FftPlanner::new(), RealFftPlanner::new()));
         let is_inverse = matches!(fft.fft_type, FftType::Ifft | FftType::Irfft);
         let direction = if is_inverse { FftDirection::Inverse } else { FftDirection::Forward };
+        let scale = if is_inverse { 1.0 / points as f64 } else { 1.0 };
         let last = match fft.fft_type {
+            fft_type if DftMatrix::<T>::pays(fft_type, row_length, rows) => {
+                LastDimension::Matrix(DftMatrix::new(fft_type, row_length, scale))
+            }
             FftType::Fft | FftType::Ifft => LastDimension::Complex(complex.plan_fft(row_length, direction)),
             FftType::Rfft => LastDimension::FromReal(real.plan_fft_forward(row_length)),
             FftType::Irfft => LastDimension::ToReal(real.plan_fft_inverse(row_length)),
         };
         let others = others.iter().map(|&length| complex.plan_fft(length, direction)).collect();
-        let scale = T::from_f64(1.0 / points as f64).filter(|_| is_inverse);
-        Ok(Self { input, output, last, others, rows, row_length, spectrum_length, scale })
+        let scale = T::from_f64(scale).filter(|_| is_inverse && !matches!(last, LastDimension::Matrix(_)));
+        Ok(Self { input, output, fft_type: fft.fft_type, last, others, rows, row_length, spectrum_length, scale })
+    }
+
+    /// Whether the other dimensions come first, and need room for a spectrum, since the last one ends in reals.
+    fn ends_with_rows(&self) -> bool {
+        self.fft_type == FftType::Irfft && !self.others.is_empty()
     }
 
     /// # Safety
     /// Both hold all rows, and do not overlap.
     unsafe fn transform_rows(&self, from: Pointer, to: Pointer, team: &mut Team<'_>) {
         let (length, spectrum_length) = (self.row_length, self.spectrum_length);
-        let (from_reals, to_reals) = match self.last {
-            LastDimension::Complex(_) => (2 * length, 2 * length),
-            LastDimension::FromReal(_) => (length, 2 * spectrum_length),
-            LastDimension::ToReal(_) => (2 * spectrum_length, length),
-        };
-        team.for_ranges(self.rows, GRAIN_ELEMENTS.div_ceil(length), |rows, scratch| {
-            let (copy, scratch) = complex_scratch::<T>(scratch).split_at_mut(spectrum_length);
-            for row in rows {
-                // SAFETY: the row is in bounds, and belongs to this task.
+        let from_reals = if self.fft_type == FftType::Rfft { length } else { 2 * spectrum_length };
+        let to_reals = if self.fft_type == FftType::Irfft { length } else { 2 * spectrum_length };
+        let block_rows = if length > BLOCK_ELEMENTS / LINES_PER_GATHER { 1 } else { lines_per_block(length) };
+        let grain = GRAIN_ELEMENTS.div_ceil(length * block_rows);
+        team.for_ranges(self.rows.div_ceil(block_rows), grain, |blocks, scratch| {
+            let scratch = complex_scratch::<T>(scratch);
+            for first in blocks.map(|block| block * block_rows) {
+                let rows = block_rows.min(self.rows - first);
+                // SAFETY: these rows are in bounds, and belong to this task.
                 let (input, output) = unsafe {
-                    let input = slice::from_raw_parts(from.at::<T>(row * from_reals), from_reals);
-                    (input, slice::from_raw_parts_mut(to.at::<T>(row * to_reals), to_reals))
+                    let input = slice::from_raw_parts(from.at::<T>(first * from_reals), rows * from_reals);
+                    (input, slice::from_raw_parts_mut(to.at::<T>(first * to_reals), rows * to_reals))
                 };
-                self.last.transform(input, output, copy, scratch);
+                self.last.transform(input, output, scratch);
                 if let Some(scale) = self.scale {
                     output.iter_mut().for_each(|value| *value = *value * scale);
                 }
@@ -128,24 +146,20 @@ impl<T: FftNum + Pod> FftStep<T> {
     unsafe fn transform_others(&self, mut from: Pointer, to: Pointer, team: &mut Team<'_>) {
         let mut stride = self.spectrum_length;
         for plan in self.others.iter().rev() {
-            let (length, groups) = (plan.len(), stride.div_ceil(LINES_PER_GATHER));
-            let planes = self.rows * self.spectrum_length / (length * stride);
-            team.for_ranges(planes * groups, GRAIN_ELEMENTS.div_ceil(length * LINES_PER_GATHER), |items, scratch| {
-                for item in items {
-                    let first_line = item % groups * LINES_PER_GATHER;
-                    let (start, count) =
-                        (item / groups * length * stride + first_line, LINES_PER_GATHER.min(stride - first_line));
-                    let (lines, scratch) = complex_scratch::<T>(scratch).split_at_mut(count * length);
-                    let pairs = || {
-                        (0..length).flat_map(|point| {
-                            (0..count).map(move |line| (line * length + point, start + point * stride + line))
-                        })
-                    };
-                    // SAFETY: these lines are in bounds, and belong to this task.
-                    pairs().for_each(|(gathered, spread)| lines[gathered] = unsafe { *from.at(spread) });
+            let (length, block_lines) = (plan.len(), lines_per_block(plan.len()));
+            let line_count = self.rows * self.spectrum_length / length;
+            let grain = GRAIN_ELEMENTS.div_ceil(length * block_lines);
+            team.for_ranges(line_count.div_ceil(block_lines), grain, |blocks, scratch| {
+                for first in blocks.map(|block| block * block_lines) {
+                    let block = first..line_count.min(first + block_lines);
+                    let (lines, scratch) = complex_scratch::<T>(scratch).split_at_mut(block.len() * length);
+                    for_each_point(block.clone(), length, stride, |gathered, spread| {
+                        // SAFETY: these lines are in bounds, and belong to this task.
+                        lines[gathered] = unsafe { *from.at(spread) };
+                    });
                     plan.process_with_scratch(lines, scratch);
                     // SAFETY: as for the reads.
-                    pairs().for_each(|(gathered, spread)| unsafe { *to.at(spread) = lines[gathered] });
+                    for_each_point(block, length, stride, |gathered, spread| unsafe { *to.at(spread) = lines[gathered] });
                 }
             });
             (from, stride) = (to, stride * length);
@@ -153,28 +167,56 @@ impl<T: FftNum + Pod> FftStep<T> {
     }
 }
 
-impl<T: FftNum + Pod> LastDimension<T> {
-    /// The real transforms destroy their input, so they work on `copy`.
-    fn transform(&self, input: &[T], output: &mut [T], copy: &mut [Complex<T>], scratch: &mut [Complex<T>]) {
+fn lines_per_block(length: usize) -> usize {
+    (BLOCK_ELEMENTS / length).max(1).next_multiple_of(LINES_PER_GATHER)
+}
+
+/// Visits each point of some `lines`, whose points are `stride` apart in the array. `visit` is given the point's index in
+/// a copy of just these lines, one after another, and its index in the array.
+#[inline]
+fn for_each_point(lines: Range<usize>, length: usize, stride: usize, mut visit: impl FnMut(usize, usize)) {
+    let (mut line, mut plane, mut offset) = (0, lines.start / stride, lines.start % stride);
+    while line < lines.len() {
+        let count = LINES_PER_GATHER.min(stride - offset).min(lines.len() - line);
+        for point in 0..length {
+            let start = (plane * length + point) * stride + offset;
+            (0..count).for_each(|neighbour| visit((line + neighbour) * length + point, start + neighbour));
+        }
+        line += count;
+        (plane, offset) = if offset + count == stride { (plane + 1, 0) } else { (plane, offset + count) };
+    }
+}
+
+impl<T: Real> LastDimension<T> {
+    /// Transforms whole rows. The real transforms destroy their input, so they work on a copy at the start of `scratch`.
+    fn transform(&self, input: &[T], output: &mut [T], scratch: &mut [Complex<T>]) {
         match self {
+            Self::Matrix(matrix) => matrix.transform(input, output),
             Self::Complex(plan) => {
                 output.copy_from_slice(input);
                 plan.process_with_scratch(bytemuck::cast_slice_mut(output), scratch);
             }
             Self::FromReal(plan) => {
-                let copy = &mut bytemuck::cast_slice_mut(copy)[..input.len()];
-                copy.copy_from_slice(input);
-                plan.process_with_scratch(copy, bytemuck::cast_slice_mut(output), scratch)
-                    .expect("the sizes are the plan's");
+                let (copy, scratch) = scratch.split_at_mut(plan.complex_len());
+                let copy = &mut bytemuck::cast_slice_mut(copy)[..plan.len()];
+                let outputs = bytemuck::cast_slice_mut(output).chunks_mut(plan.complex_len());
+                for (input, output) in input.chunks(plan.len()).zip(outputs) {
+                    copy.copy_from_slice(input);
+                    plan.process_with_scratch(copy, output, scratch).expect("the sizes are the plan's");
+                }
             }
             Self::ToReal(plan) => {
-                copy.copy_from_slice(bytemuck::cast_slice(input));
-                // The constant and Nyquist terms of a real signal are real.
-                copy[0].im = T::zero();
-                if output.len().is_multiple_of(2) {
-                    copy[output.len() / 2].im = T::zero();
+                let (copy, scratch) = scratch.split_at_mut(plan.complex_len());
+                let inputs = bytemuck::cast_slice(input).chunks(plan.complex_len());
+                for (input, output) in inputs.zip(output.chunks_mut(plan.len())) {
+                    copy.copy_from_slice(input);
+                    // The constant and Nyquist terms of a real signal are real.
+                    copy[0].im = T::zero();
+                    if output.len().is_multiple_of(2) {
+                        copy[output.len() / 2].im = T::zero();
+                    }
+                    plan.process_with_scratch(copy, output, scratch).expect("the sizes are the plan's");
                 }
-                plan.process_with_scratch(copy, output, scratch).expect("the sizes are the plan's");
             }
         }
     }
@@ -185,16 +227,17 @@ fn complex_scratch<T: Pod>(scratch: &mut [u8]) -> &mut [Complex<T>] {
     bytemuck::pod_align_to_mut(scratch).1
 }
 
-impl<T: FftNum + Pod> Routine for FftStep<T> {
+impl<T: Real> Routine for FftStep<T> {
     fn scratch_size(&self) -> ScratchSize {
-        let (last, shared) = match &self.last {
-            LastDimension::Complex(plan) => (plan.get_inplace_scratch_len(), 0),
-            LastDimension::FromReal(plan) => (plan.get_scratch_len(), 0),
-            LastDimension::ToReal(plan) if self.others.is_empty() => (plan.get_scratch_len(), 0),
-            LastDimension::ToReal(plan) => (plan.get_scratch_len(), self.rows * self.spectrum_length),
+        let last = match &self.last {
+            LastDimension::Matrix(_) => 0,
+            LastDimension::Complex(plan) => plan.get_inplace_scratch_len(),
+            LastDimension::FromReal(plan) => self.spectrum_length + plan.get_scratch_len(),
+            LastDimension::ToReal(plan) => self.spectrum_length + plan.get_scratch_len(),
         };
-        let others = self.others.iter().map(|plan| plan.len() * LINES_PER_GATHER + plan.get_inplace_scratch_len());
-        let per_thread = others.fold(self.spectrum_length + last, usize::max);
+        let others = self.others.iter().map(|plan| plan.len() * lines_per_block(plan.len()) + plan.get_inplace_scratch_len());
+        let per_thread = others.fold(last, usize::max);
+        let shared = if self.ends_with_rows() { self.rows * self.spectrum_length } else { 0 };
         ScratchSize { per_thread: per_thread * size_of::<Complex<T>>(), shared: shared * size_of::<Complex<T>>() }
     }
 
@@ -202,7 +245,7 @@ impl<T: FftNum + Pod> Routine for FftStep<T> {
         let (input, output) = (addresses.get(self.input), addresses.get(self.output));
         // SAFETY: `new` checked the slices, and `scratch_size` asked for room for the spectrum.
         unsafe {
-            if matches!(self.last, LastDimension::ToReal(_)) && !self.others.is_empty() {
+            if self.ends_with_rows() {
                 let spectrum = team.shared_scratch();
                 self.transform_others(input, spectrum, team);
                 self.transform_rows(spectrum, output, team);

@@ -4,6 +4,7 @@ mod addresses;
 mod collective;
 mod cpu_executable;
 mod custom_call;
+mod dft_matrix;
 mod error;
 mod fft;
 mod fma;

@@ -168,7 +168,7 @@ pub(crate) unsafe fn run(
                 }
                 Step::Copy { from, to, size_bytes } => copy(addresses.get(from), addresses.get(to), size_bytes, team),
                 Step::Routine(ref routine) => routine.run(addresses, team),
-                Step::CustomCall(ref call) => call.run(addresses)?,
+                Step::CustomCall(ref call) => call.run(addresses, team)?,
                 Step::Collective(ref collective) => collective.run(addresses, communicator)?,
                 Step::DeviceId { id, num_partitions, output } => {
                     *addresses.get(output).at(0) = id.of(communicator, num_partitions)

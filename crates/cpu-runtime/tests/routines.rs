@@ -263,8 +263,10 @@ proptest! {
     #[test]
     fn transforms_match_their_definition(
         fft_type in prop::sample::select(&[FftType::Fft, FftType::Ifft, FftType::Rfft, FftType::Irfft][..]),
-        batch in 1usize..6,
-        lengths in prop::collection::vec(1usize..20, 1..4),
+        (batch, lengths) in prop_oneof![
+            (1usize..6, prop::collection::vec(1usize..20, 1..4)),
+            (10usize..200, prop::collection::vec(1usize..70, 1)),
+        ],
         is_double: bool,
         mut seed: u64,
     ) {

@@ -103,6 +103,30 @@ pub enum CallError {
     Mismatch,
 }
 
+/// Runs the tasks below a count, in any order and on any threads, and returns when all have finished.
+type RunTasks<'a> = dyn Fn(usize, &(dyn Fn(usize) + Sync)) + Sync + 'a;
+
+/// The threads that a runtime lends to a call. The default is the calling thread alone. Public only for the built-in
+/// handlers.
+#[doc(hidden)]
+#[derive(Clone, Copy, Default)]
+pub struct Workers<'a>(Option<&'a RunTasks<'a>>);
+
+impl<'a> Workers<'a> {
+    /// Workers whose tasks `run` carries out.
+    pub fn new(run: &'a RunTasks<'a>) -> Self {
+        Self(Some(run))
+    }
+
+    /// Runs the tasks `0..count`, which must not wait for each other.
+    pub fn run(self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        match self.0 {
+            Some(run) if count > 1 => run(count, task),
+            _ => (0..count).for_each(task),
+        }
+    }
+}
+
 /// One execution of a custom call.
 ///
 /// Each result can be taken once, and may then be held together with the other results and the operands. Its contents
@@ -111,9 +135,15 @@ pub struct Call<'a> {
     site: &'a CallSite,
     operands: SmallVec<[Operand<'a>; 8]>,
     results: SmallVec<[Option<&'a mut [u8]>; 8]>,
+    workers: Workers<'a>,
 }
 
 impl<'a> Call<'a> {
+    #[doc(hidden)]
+    pub fn workers(&self) -> Workers<'a> {
+        self.workers
+    }
+
     /// The call's attributes and shapes.
     pub fn site(&self) -> &'a CallSite {
         self.site
@@ -190,8 +220,19 @@ impl CustomCall {
         operands: impl IntoIterator<Item = Operand<'a>>,
         results: impl IntoIterator<Item = &'a mut [u8]>,
     ) -> Result<(), CustomCallError> {
+        self.execute_with_workers(operands, results, Workers::default())
+    }
+
+    /// Like [`execute`](Self::execute), and lends threads to the handler.
+    #[doc(hidden)]
+    pub fn execute_with_workers<'a>(
+        &'a self,
+        operands: impl IntoIterator<Item = Operand<'a>>,
+        results: impl IntoIterator<Item = &'a mut [u8]>,
+        workers: Workers<'a>,
+    ) -> Result<(), CustomCallError> {
         let (operands, results) = (operands.into_iter().collect(), results.into_iter().map(Some).collect());
-        let mut call = Call { site: &self.site, operands, results };
+        let mut call = Call { site: &self.site, operands, results, workers };
         if !call.matches_site() {
             return Err(self.failed(CallError::Mismatch));
         }

@@ -23,7 +23,7 @@ mod view;
 
 pub use attributes::{Attribute, AttributeError, Attributes};
 pub use buffer::{Buffer, BufferError, BufferPool, Element};
-pub use call::{Call, CallError, CallSite, CustomCall, HandlerError, Operand};
+pub use call::{Call, CallError, CallSite, CustomCall, HandlerError, Operand, Workers};
 pub use collective::{CollectiveError, Communicator, DeviceId, Exchange, Pattern, Transfers};
 pub use debug_info::{BufferHome, DebugInfo, InstructionRef, PlannedBuffer, ThunkOrigin, ThunkSummary, TracedProgram};
 pub use device_buffer::{DeviceArray, DeviceBuffer};
