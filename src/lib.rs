@@ -81,7 +81,10 @@ pub use module::Module;
 pub fn builtin_custom_calls() -> CustomCallRegistry {
     let mut registry = cpu_custom_calls::registry();
     for platform in [Platform::Cpu, Platform::Gpu] {
-        registry.register(hlo_ir::OUTFEED_SINK, platform, |_: &mut Call<'_>| Ok(()));
+        // A sink does nothing. As a side effect, it keeps its operands from being removed as dead code.
+        for sink in [hlo_ir::OUTFEED_SINK, "dce_sink"] {
+            registry.register(sink, platform, |_: &mut Call<'_>| Ok(()));
+        }
     }
     registry
 }

@@ -30,7 +30,8 @@ impl Value<'_> {
 
 /// # Random numbers
 ///
-/// These have no seed, and every execution gives the same numbers. For fresh ones, use [`Value::threefry_bits`].
+/// Every execution draws new numbers, unless it is given a [seed](crate::ExecuteOptions::with_seed). For numbers that
+/// depend only on an argument, use [`Value::threefry_bits`].
 impl Builder {
     /// Numbers drawn evenly from `low` up to but not including `high`, which are scalars.
     #[track_caller]

@@ -71,7 +71,7 @@ pub struct RunOptions {
 }
 
 impl RunOptions {
-    /// How often to run; at least once. Every repeat gets the same arguments, donated ones included.
+    /// How often to run; at least once. Every repeat gets the same arguments, donated ones included, and the same seed.
     pub fn with_repeats(self, repeats: usize) -> Self {
         Self { repeats, ..self }
     }

@@ -8,6 +8,9 @@ use super::value_hashes::{Hasher, Trace};
 use super::{Event, OutputMode, RunOptions, failed};
 use crate::{Argument, Buffer, DeviceBuffer, Error, Executable, ExecuteOptions, Participant};
 
+/// Every execution gets this seed, so that repeats, profiles and whole runs can be compared even if they use `rng`.
+const SEED: u64 = 0;
+
 /// An argument between executions.
 enum Held {
     Resident(DeviceBuffer),
@@ -121,7 +124,7 @@ impl<'a> Replay<'a> {
                 }
             });
         }
-        let options = self.participant.options(options);
+        let options = self.participant.options(options.with_seed(SEED));
         self.participant.barrier("the start of an execution")?;
         let start = Instant::now();
         let results = self.executable.execute_resident(arguments, &options).map_err(failed)?;

@@ -7,7 +7,7 @@ use helio::CompileOptions;
 
 use crate::support::{PRESETS, compiled, difference, fractions, interpreted, run};
 
-/// Of the largest element of a result. It allows for the conditioning of solves and complex powers.
+/// This allows for the conditioning of solves and complex powers.
 pub(crate) const ULPS: f64 = 64.0;
 
 pub(crate) fn files(folder: &str, least_count: usize) -> Vec<PathBuf> {

@@ -154,11 +154,11 @@ impl CpuExecutable {
                 temp_start.0.write_bytes(0, self.temp_bytes);
             }
             match (options.observer(), options.tracer()) {
-                (None, None) => steps::run(&self.steps, addresses, communicator, &mut team),
+                (None, None) => steps::run(&self.steps, addresses, options, communicator, &mut team),
                 (observer, tracer) => {
                     let tracing = tracer.map(|tracer| Tracing::new(tracer, &self.thunks));
                     let (temp, results) = (*temp_start, &bases[arguments.len()..]);
-                    ObservedRun { observer, tracing, communicator, addresses, temp, results }.run(
+                    ObservedRun { observer, tracing, options, communicator, addresses, temp, results }.run(
                         &self.thunks,
                         &self.steps,
                         &mut team,

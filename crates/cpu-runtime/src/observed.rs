@@ -2,7 +2,7 @@
 
 use std::{ptr, slice};
 
-use executable::{Communicator, ExecuteError, Observer, ThreadRole, Tracer};
+use executable::{Communicator, ExecuteError, ExecuteOptions, Observer, ThreadRole, Tracer};
 use rustc_hash::FxHashMap;
 
 use crate::addresses::Addresses;
@@ -13,6 +13,7 @@ use crate::team::{Pointer, Team};
 pub(crate) struct ObservedRun<'a> {
     pub(crate) observer: Option<&'a dyn Observer>,
     pub(crate) tracing: Option<Tracing<'a>>,
+    pub(crate) options: &'a ExecuteOptions,
     pub(crate) communicator: Option<&'a dyn Communicator>,
     pub(crate) addresses: Addresses<'a>,
     pub(crate) temp: Pointer,
@@ -67,7 +68,7 @@ impl<'a> ObservedRun<'a> {
                         team.traced =
                             self.tracing.as_ref().map(|with| (with.tracer, with.numbers[&ptr::from_ref(thunk)]));
                         team.traced.inspect(|(tracer, _)| tracer.begin(ThreadRole::Driver));
-                        steps::run(slice::from_ref(step), self.addresses, self.communicator, team)?;
+                        steps::run(slice::from_ref(step), self.addresses, self.options, self.communicator, team)?;
                         team.traced.inspect(|&(tracer, number)| tracer.end(number));
                     }
                 }
@@ -92,7 +93,9 @@ impl<'a> ObservedRun<'a> {
 fn outputs(kind: &ThunkKind) -> Vec<Slice> {
     match kind {
         ThunkKind::Kernel { call, .. } => call.writes.clone(),
-        ThunkKind::Copy { to: output, .. } | ThunkKind::DeviceId { output, .. } => vec![*output],
+        ThunkKind::Copy { to: output, .. } | ThunkKind::DeviceId { output, .. } | ThunkKind::RngState { output } => {
+            vec![*output]
+        }
         ThunkKind::Contraction(gemm) => {
             let further = gemm.epilogue.iter().flat_map(|call| &call.writes).filter(|&&write| write != gemm.output);
             [&gemm.output].into_iter().chain(further).copied().collect()

@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use executable::{Communicator, CustomCallRegistry, DeviceId, ExecuteError, TargetMachineOptions};
+use executable::{Communicator, CustomCallRegistry, DeviceId, ExecuteError, ExecuteOptions, TargetMachineOptions};
 
 use crate::LoadError;
 use crate::addresses::{Access, Address, Addresses, Binder, BoundKernel, require_disjoint};
@@ -41,6 +41,7 @@ pub(crate) enum Step {
     CustomCall(Box<CustomCallStep>),
     Collective(Box<CollectiveStep>),
     DeviceId { id: DeviceId, num_partitions: usize, output: Address },
+    RngState { output: Address },
     While { condition: Box<[Step]>, predicate: Address, body: Box<[Step]> },
     Conditional { index: Address, branches: Box<[Box<[Step]>]> },
 }
@@ -130,6 +131,9 @@ impl<'a> StepBuilder<'a> {
                 let output = binder.array(output, Access::Write, 1, size_of::<u32>())?;
                 return Ok(Step::DeviceId { id, num_partitions: binder.signature().num_partitions(), output });
             }
+            &ThunkKind::RngState { output } => {
+                return Ok(Step::RngState { output: binder.array(output, Access::Write, 2, size_of::<u64>())? });
+            }
             ThunkKind::Contraction(contraction) => {
                 Box::new(ContractionStep::new(contraction, InstructionSet::best(), binder)?)
             }
@@ -153,6 +157,7 @@ impl<'a> StepBuilder<'a> {
 pub(crate) unsafe fn run(
     steps: &[Step],
     addresses: Addresses<'_>,
+    options: &ExecuteOptions,
     communicator: Option<&dyn Communicator>,
     team: &mut Team<'_>,
 ) -> Result<(), Box<ExecuteError>> {
@@ -173,17 +178,20 @@ pub(crate) unsafe fn run(
                 Step::DeviceId { id, num_partitions, output } => {
                     *addresses.get(output).at(0) = id.of(communicator, num_partitions)
                 }
+                Step::RngState { output } => {
+                    *addresses.get(output).at(0) = options.initial_rng_state(communicator).to_le_bytes()
+                }
                 Step::While { ref condition, predicate, ref body } => loop {
-                    run(condition, addresses, communicator, team)?;
+                    run(condition, addresses, options, communicator, team)?;
                     if *addresses.get(predicate).0 == 0 {
                         break;
                     }
-                    run(body, addresses, communicator, team)?;
+                    run(body, addresses, options, communicator, team)?;
                 },
                 Step::Conditional { index, ref branches } => {
                     // Read without its sign, a negative index is out of range too.
                     let index = *addresses.get(index).at::<u32>(0) as usize;
-                    run(&branches[index.min(branches.len() - 1)], addresses, communicator, team)?;
+                    run(&branches[index.min(branches.len() - 1)], addresses, options, communicator, team)?;
                 }
             }
         }

@@ -134,6 +134,7 @@ fn kind(thunk: wire::Thunk, mut sequence: impl FnMut(u64) -> Result<Vec<Thunk>>)
         Kind::Fft(thunk) => ThunkKind::Fft(fft(thunk)?.into()),
         Kind::CustomCall(thunk) => ThunkKind::CustomCall(custom_call(thunk)?.into()),
         Kind::Collective(thunk) => ThunkKind::Collective(collective(thunk)?.into()),
+        Kind::RngState(thunk) => ThunkKind::RngState { output: slice(thunk.output)? },
         Kind::DeviceId(thunk) => ThunkKind::DeviceId { id: device_id(thunk.kind)?, output: slice(thunk.output)? },
         Kind::While(thunk) => ThunkKind::While {
             condition: sequence(thunk.condition_sequence)?,

@@ -48,6 +48,7 @@ fn kind(thunk: wire::GpuThunk, mut sequence: impl FnMut(u64) -> Result<Vec<Thunk
             custom_call(Callee::HostProgram(host_program as usize), operands, results)?
         }
         Kind::Collective(thunk) => ThunkKind::Collective(read::collective(thunk)?.into()),
+        Kind::RngState(thunk) => ThunkKind::RngState { output: slice(thunk.output)? },
         Kind::DeviceId(thunk) => ThunkKind::DeviceId { id: read::device_id(thunk.kind)?, output: slice(thunk.output)? },
         Kind::While(thunk) => ThunkKind::While {
             condition: sequence(thunk.condition_sequence)?,

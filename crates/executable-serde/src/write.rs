@@ -105,6 +105,7 @@ impl Sequences {
             ThunkKind::Fft(thunk) => fft(thunk),
             ThunkKind::CustomCall(thunk) => custom_call(thunk),
             ThunkKind::Collective(thunk) => Kind::Collective(collective(thunk)),
+            ThunkKind::RngState { output } => Kind::RngState(wire::RngState { output: Some(slice(output)) }),
             ThunkKind::DeviceId { id, output } => Kind::DeviceId(device_id(*id, output)),
             ThunkKind::While { condition, predicate, body } => Kind::While(wire::While {
                 condition_sequence: self.add(condition),

@@ -50,6 +50,7 @@ impl Sequences<'_> {
             ThunkKind::Memset { to, byte } => Kind::Memset(wire::Memset { to: Some(slice(to)), byte: (*byte).into() }),
             ThunkKind::CustomCall(thunk) => custom_call(thunk),
             ThunkKind::Collective(thunk) => Kind::Collective(write::collective(thunk)),
+            ThunkKind::RngState { output } => Kind::RngState(wire::RngState { output: Some(slice(output)) }),
             ThunkKind::DeviceId { id, output } => Kind::DeviceId(write::device_id(*id, output)),
             ThunkKind::While { condition, predicate, body } => Kind::While(wire::While {
                 condition_sequence: self.add(condition),

@@ -1,5 +1,6 @@
 //! Running an executable.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::{fmt, mem};
 
@@ -150,6 +151,7 @@ impl From<DeviceBuffer> for Argument<'_> {
 #[derive(Clone, Default)]
 pub struct ExecuteOptions {
     thread_pool: Option<Arc<ThreadPool>>,
+    seed: Option<u64>,
     communicator: Option<Arc<dyn Communicator>>,
     observer: Option<Arc<dyn Observer>>,
     tracer: Option<Arc<dyn Tracer>>,
@@ -166,6 +168,27 @@ impl ExecuteOptions {
     #[doc(hidden)]
     pub fn thread_pool(&self) -> Option<&Arc<ThreadPool>> {
         self.thread_pool.as_ref()
+    }
+
+    /// Makes `rng` repeatable: with one seed, an executable always draws the same numbers. Without a seed, every
+    /// execution draws new ones. The devices of a cluster draw different numbers even from one seed.
+    pub fn with_seed(mut self, seed: u64) -> Self {
+        self.seed = Some(seed);
+        self
+    }
+
+    /// The counter that an execution's random draws start from. Without a seed each call gives another, so an execution
+    /// asks once.
+    ///
+    /// The draws count up in the low half, which starts where XLA's does. The high half tells the streams apart.
+    #[doc(hidden)]
+    pub fn initial_rng_state(&self, communicator: Option<&dyn Communicator>) -> u128 {
+        const XLA_INITIAL_STATE: u128 = 0x701_2395;
+        // A step of 2^64 over the golden ratio keeps the devices' streams far from those of neighbouring seeds.
+        const DEVICE_STEP: u64 = 0x9E37_79B9_7F4A_7C15;
+        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
+        let device = communicator.map_or(0, Communicator::device) as u64;
+        u128::from(seed.wrapping_add(device.wrapping_mul(DEVICE_STEP))) << 64 | XLA_INITIAL_STATE
     }
 
     #[doc(hidden)]
@@ -218,7 +241,10 @@ impl ExecuteOptions {
 
 impl fmt::Debug for ExecuteOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ExecuteOptions").field("thread_pool", &self.thread_pool).finish_non_exhaustive()
+        f.debug_struct("ExecuteOptions")
+            .field("thread_pool", &self.thread_pool)
+            .field("seed", &self.seed)
+            .finish_non_exhaustive()
     }
 }
 

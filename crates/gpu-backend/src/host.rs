@@ -81,10 +81,11 @@ pub(crate) fn outline(module: Module, options: &CompileOptions) -> Result<(Modul
             op.callees().for_each(|callee| is_scalar_function[callee.index()] |= applies_it);
         }
     }
-    // Random streams are numbered, and devices known, only within the whole module.
+    // The random state and the devices are known only within the whole module.
     let mut needs_whole: Vec<bool> = Vec::new();
     let needs_module = |op: &Op, known: &[bool]| {
-        matches!(op, Op::Rng(_) | Op::Collective(_) | Op::CollectiveDone(_) | Op::ReplicaId | Op::PartitionId)
+        op.uses_rng_state()
+            || matches!(op, Op::Collective(_) | Op::CollectiveDone(_) | Op::ReplicaId | Op::PartitionId)
             || op.callees().any(|callee| known[callee.index()])
     };
     for computation in module.computations() {

@@ -33,6 +33,7 @@ impl Label {
                 vec![*to]
             }
             ThunkKind::CustomCall(call) => call.results.iter().map(|result| result.1).collect(),
+            ThunkKind::RngState { output } => vec![*output],
             ThunkKind::Collective(collective) => vec![collective.output],
             ThunkKind::While { .. } | ThunkKind::Repeat { .. } | ThunkKind::Conditional { .. } => Vec::new(),
         };

@@ -89,6 +89,11 @@ pub enum ThunkKind {
         id: DeviceId,
         output: Slice,
     },
+    /// Writes the counter that the execution's random draws start from, as two `u64` with the low one first. A program
+    /// runs this at most once.
+    RngState {
+        output: Slice,
+    },
     /// Runs `condition`, then `body` if the byte at `predicate` is not zero, and so on.
     While {
         condition: Vec<Thunk>,

@@ -43,6 +43,7 @@ pub(crate) enum HostStep {
     CustomCall(Box<CustomCallThunk>),
     Collective(Box<CollectiveThunk>),
     DeviceId { id: DeviceId, num_partitions: usize, output: Place },
+    RngState { output: Place },
     While { condition: Vec<Step>, predicate: Place, body: Vec<Step> },
     Conditional { index: Place, branches: Vec<Vec<Step>> },
 }
@@ -126,6 +127,9 @@ impl StepBuilder<'_> {
             }
             ThunkKind::Collective(collective) => {
                 HostStep::Collective(CollectiveThunk::new(collective, binder).map_err(locate)?.into())
+            }
+            &ThunkKind::RngState { output } => {
+                HostStep::RngState { output: binder.bytes(output, Access::Write, size_of::<u128>()).map_err(locate)? }
             }
             &ThunkKind::DeviceId { id, output } => {
                 let output = binder.bytes(output, Access::Write, size_of::<u32>()).map_err(locate)?;
@@ -230,6 +234,10 @@ impl Run<'_> {
                 HostStep::Collective(collective) => collective.run(name, &mut self.queue, self.communicator),
                 HostStep::DeviceId { id, num_partitions, output } => {
                     let bytes = id.of(self.communicator, *num_partitions).to_le_bytes();
+                    self.queue.upload(&bytes, *output).map_err(|error| Box::new(error.at(name).into()))
+                }
+                HostStep::RngState { output } => {
+                    let bytes = self.options.initial_rng_state(self.communicator).to_le_bytes();
                     self.queue.upload(&bytes, *output).map_err(|error| Box::new(error.at(name).into()))
                 }
                 HostStep::While { condition, predicate, body } => loop {

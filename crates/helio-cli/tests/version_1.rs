@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use helio::Cluster;
 use helio::runner::{ArgumentMode, Arguments, DeviceType, Program, RunOptions};
+use helio::{Client, Cluster, Device, ExecuteOptions};
 use serde_json::Value;
 
 fn stored(name: &str) -> PathBuf {
@@ -62,6 +62,17 @@ fn the_stored_collectives_give_their_results() {
         let program = Program::load(compiled, device, &helio::builtin_custom_calls(), &cluster).unwrap();
         let outcome = program.run(Arguments::MadeUp(ArgumentMode::DeviceId), &RunOptions::default()).unwrap();
         assert_eq!(outcome.results().unwrap().iter().map(|result| result.as_bytes()).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[test]
+fn the_stored_random_state_follows_the_seed() {
+    for device in [Device::host(), Device::simulated_gpu()] {
+        let path = stored(&format!("rng_state.{}.{ARCH}.helio", device.platform()));
+        // SAFETY: the project's own compiler made these files, and nothing writes to them.
+        let executable = Client::new(device).load(unsafe { helio::Compiled::from_file(path) }.unwrap()).unwrap();
+        let results = executable.execute(Vec::new(), &ExecuteOptions::default().with_seed(9)).unwrap();
+        assert_eq!(results[0].as_slice::<u64>().unwrap(), [0x701_2395, 9, 0x701_2398, 9]);
     }
 }
 

@@ -25,9 +25,7 @@ impl Handlers {
         let mut calls = Vec::new();
         for (position, computation) in module.computations().iter().enumerate() {
             calls.extend(computation.iter().filter_map(|(id, instruction)| match &instruction.op {
-                Op::CustomCall(call) if !call.is_identity() && !call.is_top_k() => {
-                    Some((ComputationId::new(position), id, call))
-                }
+                Op::CustomCall(call) if !call.is_intrinsic() => Some((ComputationId::new(position), id, call)),
                 _ => None,
             }));
         }

@@ -13,7 +13,7 @@ use crate::array::{Array, Bits, Value, read_bits};
 use crate::collective::{self, Device};
 use crate::custom_call::Handlers;
 use crate::scalar::Function;
-use crate::{Result, fft, indexing, linear, movement, random, reduction};
+use crate::{Result, fft, indexing, linear, movement, random, reduction, scan};
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} cannot be evaluated ahead of time")]
@@ -23,7 +23,7 @@ pub(crate) struct Evaluator<'a> {
     computations: &'a [Computation],
     /// `None` while folding constants.
     handlers: Option<&'a Handlers>,
-    rng_streams: u64,
+    pub(crate) rng_state: u128,
     /// `None` while folding constants.
     pub(crate) device: Option<Device<'a>>,
     pub(crate) observer: Option<&'a dyn Observer>,
@@ -42,7 +42,7 @@ macro_rules! in_numbers {
 
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(computations: &'a [Computation], handlers: Option<&'a Handlers>) -> Self {
-        Self { computations, handlers, rng_streams: 0, device: None, observer: None }
+        Self { computations, handlers, rng_state: 0, device: None, observer: None }
     }
 
     /// Each value is let go at its last use, so that an update of it can be made in place.
@@ -111,6 +111,7 @@ impl<'a> Evaluator<'a> {
             Op::AsyncDone | Op::CollectiveDone(_) => Ok(operands[0].element(1)),
             Op::Copy | Op::OptBarrier | Op::AddDependency | Op::AsyncUpdate => Ok(operands.swap_remove(0)),
             Op::CustomCall(call) if call.is_identity() => Ok(operands.swap_remove(0)),
+            Op::CustomCall(call) if call.is_allocation() => Value::zeroed(shape),
             Op::AfterAll => Value::zeroed(shape),
             Op::Call { to_apply: callee } | Op::Fusion { calls: callee, .. } => self.call(*callee, operands),
             Op::CopyStart => with_context([operands[0].clone(), operands[0].clone()], shape),
@@ -133,7 +134,14 @@ impl<'a> Evaluator<'a> {
                 }
                 Ok(operands.swap_remove(0))
             }
-            Op::While { .. } | Op::Rng(_) | Op::CustomCall(_) | Op::ElidedConstant | Op::Parameter { .. }
+            Op::Scan(options) if self.handlers.is_some() => scan::scan(self, options, operands, shape),
+            Op::While { .. }
+            | Op::Scan(_)
+            | Op::Rng(_)
+            | Op::RngGetAndUpdateState { .. }
+            | Op::CustomCall(_)
+            | Op::ElidedConstant
+            | Op::Parameter { .. }
                 if self.handlers.is_none() =>
             {
                 Err(ExecuteError::Backend(Box::new(NotConstant(op.name()))))
@@ -157,6 +165,8 @@ impl<'a> Evaluator<'a> {
             Op::Constant(literal) => Array::from_literal(literal),
             Op::Iota { dimension } => movement::iota(shape, *dimension),
             Op::BitcastConvert => movement::bitcast_convert(operands[0], shape),
+            Op::StochasticConvert => random::stochastic_convert(operands[0], operands[1], shape),
+            Op::GetDimensionSize { dimension } => Array::from_fn(shape, |_| operands[0].dims()[*dimension] as Bits),
             Op::Map { to_apply } => {
                 let (mut result, mut function) = (Array::zeroed(shape)?, self.scalar_callee(*to_apply));
                 for offset in 0..result.len() {
@@ -205,8 +215,11 @@ impl<'a> Evaluator<'a> {
                 in_numbers!(element_type, linear::triangular_solve(operands[0], operands[1], options))
             }
             Op::Rng(distribution) => {
-                self.rng_streams += 1;
-                random::rng([operands[0], operands[1]], shape, *distribution, self.rng_streams)
+                let state = self.advance_rng_state(shape.element_count() as i64);
+                random::rng([operands[0], operands[1]], shape, *distribution, state)
+            }
+            Op::RngGetAndUpdateState { delta } => {
+                Array::from_bytes(shape, &self.advance_rng_state(*delta).to_le_bytes())
             }
             _ => Ok(self.results(op, values, &[shape])?.swap_remove(0)),
         }
@@ -232,12 +245,25 @@ impl<'a> Evaluator<'a> {
             }
             Op::TopK { largest, .. } => reduction::top_k(operands[0], shapes[0], *largest),
             Op::CustomCall(call) if call.is_top_k() => reduction::top_k(operands[0], shapes[0], true),
+            Op::CustomCall(call) if let Some(dimension) = call.reduction_dim() => {
+                let comparator = &mut self.scalar_callee(call.called_computations[0]);
+                let sorted = reduction::sort(comparator, &operands[..shapes.len()], dimension)?;
+                let start = |(array, shape): (&Array, _)| movement::strided(array, shape, 0, &array.shape().strides());
+                sorted.iter().zip(shapes.iter().copied()).map(start).collect()
+            }
             Op::BatchNorm { kind, epsilon_bits, feature_index } => {
                 reduction::batch_norm(&operands, *kind, f32::from_bits(*epsilon_bits).into(), *feature_index)
             }
             Op::RngBitGenerator(algorithm) => random::bit_generator(operands[0], shapes[1], *algorithm),
             _ => unreachable!("{} was handled before", op.name()),
         }
+    }
+
+    /// Returns the state from before.
+    fn advance_rng_state(&mut self, delta: i64) -> u128 {
+        let state = self.rng_state;
+        self.rng_state = state.wrapping_add_signed(delta.into());
+        state
     }
 
     pub(crate) fn scalar_callee(&mut self, id: ComputationId) -> ScalarCallee<'_, 'a> {

@@ -18,6 +18,7 @@ mod number;
 mod random;
 mod reduction;
 mod scalar;
+mod scan;
 
 use executable::{
     Argument, Buffer, CustomCallError, CustomCallRegistry, Executable, ExecuteError, ExecuteOptions, Signature,
@@ -89,8 +90,9 @@ impl Executable for Interpreter {
         let entry = self.module.entry();
         let arguments = entry.parameters().iter().map(|&id| Value::from_leaves(&entry[id].shape, &mut leaves));
         let mut evaluator = Evaluator::new(self.module.computations(), Some(&self.handlers));
-        evaluator.device =
-            Some(Device { config: self.module.config(), communicator: options.communicator(&self.signature)? });
+        let communicator = options.communicator(&self.signature)?;
+        evaluator.device = Some(Device { config: self.module.config(), communicator });
+        evaluator.rng_state = options.initial_rng_state(communicator);
         evaluator.observer = options.observer();
         let result = evaluator.call(self.module.entry_id(), arguments.collect::<Result<_>>()?)?;
         result.into_leaves().into_iter().map(|leaf| Ok(Array::unshared(leaf)?.into_buffer())).collect()
@@ -99,7 +101,7 @@ impl Executable for Interpreter {
 
 /// The value of a valid instruction with constant operands, which a `bitcast` takes to be row-major.
 ///
-/// Returns `None` if memory runs out, or if the op is or calls a loop, a custom call, `rng` or an elided constant.
+/// Returns `None` if memory runs out, or if the op is or calls a loop, a custom call, a random draw or an elided constant.
 pub fn fold(op: &Op, operands: &[&Literal], shape: &ArrayShape, computations: &[Computation]) -> Option<Literal> {
     if let ([first, ..], Some(function)) = (operands, scalar::Function::of(op))
         && shape.element_count() == 1

@@ -74,18 +74,19 @@ pub(crate) fn bit_generator(state: &Array, shape: &ArrayShape, algorithm: RngAlg
     Ok(vec![Array::from_fn(state.shape(), |word| [key.into(), counter, counter >> 64][word])?, bits])
 }
 
-/// Each `stream` gives other numbers.
+/// Each element is drawn from its own counter, counting up from `state`.
 pub(crate) fn rng(
     [a, b]: [&Array; 2],
     shape: &ArrayShape,
     distribution: RngDistribution,
-    stream: u64,
+    state: u128,
 ) -> Result<Array> {
     let element_type = shape.element_type();
     let unit = |bits: u128| (bits as u64 >> 11) as f64 / (1u64 << 53) as f64;
     let (first, second) = (f64::decode(element_type, a.get(0)), f64::decode(element_type, b.get(0)));
     Array::from_fn(shape, |offset| {
-        let bits = philox(stream, offset as u128);
+        let counter = state.wrapping_add(offset as u128);
+        let bits = philox(0, counter);
         if distribution == RngDistribution::Normal {
             let radius = (-2.0 * libm::log(1.0 - unit(bits))).sqrt();
             return (first + second * radius * libm::cos(TAU * unit(bits >> 64))).encode(element_type);
@@ -95,8 +96,18 @@ pub(crate) fn rng(
             return scalar::wrapped(element_type, a.integer(0) + (bits % range as u128) as i128);
         }
         // Rounding may reach the upper bound, which is excluded.
-        let draws = (0..64).map(|attempt| unit(philox(stream, attempt << 64 | offset as u128)));
+        let draws = (0..64).map(|attempt| unit(philox(attempt, counter)));
         let mut rounded = draws.map(|share| (first * (1.0 - share) + second * share).encode(element_type));
         rounded.find(|&bits| (first..second).contains(&f64::decode(element_type, bits))).unwrap_or(a.get(0))
+    })
+}
+
+/// Saturates as `convert` does.
+pub(crate) fn stochastic_convert(operand: &Array, random: &Array, shape: &ArrayShape) -> Result<Array> {
+    let scale = (1u128 << random.element_type().bits()) as f64;
+    Array::from_fn(shape, |offset| {
+        let value = f64::decode(operand.element_type(), operand.get(offset));
+        let rounds_away = random.get(offset) < (value.abs().fract() * scale) as Bits;
+        (value.trunc() + if rounds_away { value.signum() } else { 0.0 }).encode(shape.element_type())
     })
 }

@@ -15,7 +15,7 @@ fn load(body: &str, registry: &CustomCallRegistry) -> Result<Interpreter, hlo_in
 }
 
 fn run(body: &str, registry: &CustomCallRegistry) -> Vec<Buffer> {
-    load(body, registry).unwrap().execute(Vec::new(), &ExecuteOptions::default()).unwrap()
+    load(body, registry).unwrap().execute(Vec::new(), &ExecuteOptions::default().with_seed(0)).unwrap()
 }
 
 /// Evaluates an expression in which `$shape value$` is a constant, and compares its bits with such a constant's.

@@ -130,6 +130,30 @@ pub struct Scatter {
     pub combiner: ComputationId,
 }
 
+/// A loop along one dimension. The operands are the inputs, then the initial carries. Each step passes a slice of every
+/// input and the carries to `to_apply`, which returns a slice of every output and the next carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Scan {
+    pub dimension: usize,
+    pub num_carries: usize,
+    pub is_reverse: bool,
+    /// Whether the steps may be regrouped.
+    pub is_associative: bool,
+    pub to_apply: ComputationId,
+}
+
+impl Scan {
+    /// The number of steps: the size of the first input along the dimension, or without inputs that of the first output.
+    pub fn length(&self, operands: &[&Shape], result: Option<&Shape>) -> Option<usize> {
+        let first = if operands.len() > self.num_carries {
+            operands[0]
+        } else {
+            result.map(Shape::parts).filter(|parts| parts.len() > self.num_carries)?.first()?
+        };
+        first.as_array()?.dims().get(self.dimension).copied()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum FftType {
     Fft,
@@ -212,7 +236,7 @@ impl CustomCall {
     pub fn is_identity(&self) -> bool {
         match self.target.as_str() {
             "Sharding" | "SPMDFullToShardShape" | "SPMDShardToFullShape" | "LayoutConstraint" => true,
-            "annotate_device_placement" | "MoveToHost" | "MoveToDevice" => true,
+            "annotate_device_placement" | "MoveToHost" | "MoveToDevice" | "Pin" | "Unpin" => true,
             "xla.sdy.ShardingGroup" => false,
             other => other.starts_with("xla.sdy."),
         }
@@ -227,5 +251,28 @@ impl CustomCall {
     /// Whether this is `topk` with `largest=true`, and `k` given by the result's shape, which the verifier checks.
     pub fn is_top_k(&self) -> bool {
         self.target == "TopK"
+    }
+
+    /// Whether this asks for memory whose contents are unspecified. Helio gives zeros, so that results are repeatable.
+    pub fn is_allocation(&self) -> bool {
+        matches!(self.target.as_str(), "AllocateBuffer" | "CreateBuffer")
+    }
+
+    /// Whether this is `ApproxTopK`: arrays and an initial value for each, and a comparator as for `sort`. The exact
+    /// answer meets any recall target, so it is the start of the sorted arrays, as long as the result's shape says.
+    pub fn is_approx_top_k(&self) -> bool {
+        self.target == "ApproxTopK"
+    }
+
+    /// The dimension that an `ApproxTopK` sorts, from its `backend_config` in MLIR's syntax or in JSON.
+    pub fn reduction_dim(&self) -> Option<usize> {
+        let (_, rest) = self.backend_config.split_once("reduction_dim")?;
+        let value = rest.trim_start_matches(['"', ' ', '=', ':']);
+        value.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok()
+    }
+
+    /// Whether Helio computes this itself, so that it needs no handler.
+    pub fn is_intrinsic(&self) -> bool {
+        self.is_identity() || self.is_top_k() || self.is_allocation() || self.is_approx_top_k()
     }
 }

@@ -81,6 +81,9 @@ pub enum Op {
     Iota {
         dimension: usize,
     },
+    GetDimensionSize {
+        dimension: usize,
+    },
 
     Unary(UnaryOp),
     Binary(BinaryOp),
@@ -95,6 +98,9 @@ pub enum Op {
     Fma,
     Convert,
     BitcastConvert,
+    /// Rounds a float to an integer, away from zero if the second operand, read as a fraction, is less than the part
+    /// that truncation would drop.
+    StochasticConvert,
     ReducePrecision {
         exponent_bits: u32,
         mantissa_bits: u32,
@@ -140,6 +146,7 @@ pub enum Op {
         select: ComputationId,
         scatter: ComputationId,
     },
+    Scan(Scan),
     Dot(Box<Dot>),
     RaggedDot(Box<RaggedDot>),
     Convolution(Box<Convolution>),
@@ -168,6 +175,11 @@ pub enum Op {
     },
     Rng(RngDistribution),
     RngBitGenerator(RngAlgorithm),
+    /// Yields the execution's counter of 128 bits, low word first, and adds `delta` to it. `rng` draws from that
+    /// counter, and adds one for each element.
+    RngGetAndUpdateState {
+        delta: i64,
+    },
 
     Tuple,
     GetTupleElement {
@@ -215,6 +227,7 @@ macro_rules! callees {
             | Op::Reduce { combiner: callee, .. }
             | Op::ReduceWindow { combiner: callee, .. }
             | Op::Sort { comparator: callee, .. }
+            | Op::Scan(Scan { to_apply: callee, .. })
             | Op::Call { to_apply: callee }
             | Op::Fusion { calls: callee, .. }
             | Op::AsyncStart { calls: callee } => [callee].into_iter().collect(),
@@ -238,6 +251,11 @@ impl Op {
 
     pub fn callees_mut(&mut self) -> SmallVec<[&mut ComputationId; 2]> {
         callees!(self, &mut)
+    }
+
+    /// Whether this op itself reads and advances the execution's random state.
+    pub fn uses_rng_state(&self) -> bool {
+        matches!(self, Op::Rng(_) | Op::RngGetAndUpdateState { .. })
     }
 
     /// XLA also calls the order of integers total; here only a comparison of floats says so.

@@ -123,6 +123,11 @@ impl Shape {
         }
     }
 
+    /// The elements of a tuple, or any other shape alone.
+    pub fn parts(&self) -> &[Shape] {
+        self.as_tuple().unwrap_or(std::slice::from_ref(self))
+    }
+
     /// The arrays in this shape, depth first. Tokens are left out.
     pub fn leaves(&self) -> Vec<&ArrayShape> {
         match self {

@@ -82,12 +82,19 @@ pub(crate) const DOT_ALGORITHMS: [&str; 16] = [
 
 /// Whether XLA has this opcode and Helio does not, in its plain or its asynchronous form.
 pub(crate) fn is_unsupported_opcode(opcode: &str) -> bool {
-    const UNSUPPORTED: &str = "collective-reduce ragged-all-to-all send recv \
-        dynamic-reshape get-dimension-size set-dimension-size rng-get-and-update-state scaled-dot scan shuffle \
-        stochastic-convert";
+    const UNSUPPORTED: &str =
+        "collective-reduce ragged-all-to-all send recv dynamic-reshape set-dimension-size scaled-dot shuffle";
     let plain = ["-start", "-update", "-done"].iter().find_map(|suffix| opcode.strip_suffix(suffix));
     UNSUPPORTED.split(' ').any(|name| name == plain.unwrap_or(opcode))
 }
+
+/// A tiled layout orders elements in a way that no other op can see, so tiles are dropped everywhere else.
+pub(crate) const TILED_BITCAST: &str = "a bitcast to or from a tiled layout";
+
+/// XLA's GPU compiler gives these kinds to convolutions whose operands it has changed to suit cuDNN's backward routines.
+pub(crate) const BACKWARD_CONVOLUTION: &str = "a `convolution_kind` other than `fprop`";
+
+pub(crate) const DYNAMIC_ROOT: &str = "a broadcast from a root that is chosen at run time";
 
 impl Op {
     /// The op with this opcode, if it is one that has no attributes.
@@ -98,6 +105,7 @@ impl Op {
             "fma" => Op::Fma,
             "convert" => Op::Convert,
             "bitcast-convert" => Op::BitcastConvert,
+            "stochastic-convert" => Op::StochasticConvert,
             "copy" | "domain" => Op::Copy,
             "bitcast" => Op::Bitcast,
             "reshape" => Op::Reshape,
@@ -128,6 +136,7 @@ impl Op {
             Op::Parameter { .. } => "parameter",
             Op::Constant(_) | Op::ElidedConstant => "constant",
             Op::Iota { .. } => "iota",
+            Op::GetDimensionSize { .. } => "get-dimension-size",
             Op::Unary(op) => op.name(),
             Op::Binary(op) => op.name(),
             Op::Compare { .. } => "compare",
@@ -136,6 +145,7 @@ impl Op {
             Op::Fma => "fma",
             Op::Convert => "convert",
             Op::BitcastConvert => "bitcast-convert",
+            Op::StochasticConvert => "stochastic-convert",
             Op::ReducePrecision { .. } => "reduce-precision",
             Op::Map { .. } => "map",
             Op::Copy => "copy",
@@ -154,6 +164,7 @@ impl Op {
             Op::Reduce { .. } => "reduce",
             Op::ReduceWindow { .. } => "reduce-window",
             Op::SelectAndScatter { .. } => "select-and-scatter",
+            Op::Scan(_) => "scan",
             Op::Dot(_) => "dot",
             Op::RaggedDot(_) => "ragged-dot",
             Op::Convolution(_) => "convolution",
@@ -165,6 +176,7 @@ impl Op {
             Op::BatchNorm { kind, .. } => kind.name(),
             Op::Rng(_) => "rng",
             Op::RngBitGenerator(_) => "rng-bit-generator",
+            Op::RngGetAndUpdateState { .. } => "rng-get-and-update-state",
             Op::Tuple => "tuple",
             Op::GetTupleElement { .. } => "get-tuple-element",
             Op::Call { .. } => "call",

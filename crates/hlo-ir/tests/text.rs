@@ -108,7 +108,16 @@ fn a_dump_cut_short_before_its_entry_is_refused() {
 fn what_is_valid_but_unsupported_is_named() {
     for (body, name) in [
         ("a = f32[<=2] parameter(0)", "a dynamic dimension"),
-        ("a = u32[] get-dimension-size(b), dimensions={0}", "the op `get-dimension-size`"),
+        ("a = f32[2] set-dimension-size(b, c), dimensions={0}", "the op `set-dimension-size`"),
+        ("a = f32[] convolution(b, c), sparsity_config={rhs={sparsity=1x4}}", "the `sparsity_config` of a convolution"),
+        ("a = f32[] convolution(b, c), convolution_kind=dgrad", "a `convolution_kind` other than `fprop`"),
+        ("a = f32[] custom-call(), literal=s32[] 1", "the `literal` of a custom-call"),
+        ("a = f32[] collective-permute(b), slice_sizes={{1}}", "the `slice_sizes` of a collective-permute"),
+        (
+            "a = f32[] collective-broadcast(b), has_dynamic_root=true",
+            "a broadcast from a root that is chosen at run time",
+        ),
+        ("b = f32[4,4]{1,0:T(2,2)} parameter(0)  a = f32[16] bitcast(b)", "a bitcast to or from a tiled layout"),
         ("a = f32[] ragged-all-to-all(b), replica_groups=mesh['x'=2] {'x'}", "the op `ragged-all-to-all`"),
         ("a = token[] send-done(b), channel_id=1", "the op `send-done`"),
     ] {

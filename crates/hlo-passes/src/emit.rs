@@ -45,7 +45,7 @@ pub(crate) fn rewrite(
             instruction.op.callees_mut().into_iter().for_each(|callee| *callee = new_ids[callee.index()]);
             let mut replacement = None;
             if is_chosen {
-                emitter.origin.replace((instruction.name.clone(), instruction.annotations.clone()));
+                emitter.set_origin(&instruction);
                 let operands: Vec<_> = instruction.operands.iter().map(|&id| emitter.node(id)).collect();
                 replacement = rule(&emitter, &instruction, &operands)?.map(Node::id);
             }
@@ -54,6 +54,18 @@ pub(crate) fn rewrite(
         new_ids.push(emitter.finish(name, replaced[root.index()]));
     }
     Ok(hlo_ir::Module::new(config, computations.into_inner(), new_ids[entry.index()]))
+}
+
+/// Gives `module` a new entry, which `body` emits from the old one. The computations keep their ids.
+pub(crate) fn replace_entry(
+    module: hlo_ir::Module,
+    body: impl for<'e> FnOnce(&'e Emitter<'e>, &Computation) -> Node<'e>,
+) -> hlo_ir::Module {
+    let (config, computations, entry) = module.into_parts();
+    let (old, computations) = (computations[entry.index()].clone(), RefCell::new(computations));
+    let emitter = Emitter::new(&computations, old.name());
+    let entry = emitter.finish(old.name().clone(), body(&emitter, &old).id());
+    hlo_ir::Module::new(config, computations.take(), entry)
 }
 
 impl<'m> Emitter<'m> {
@@ -71,6 +83,11 @@ impl<'m> Emitter<'m> {
         let mut computations = self.computations.borrow_mut();
         computations.push(Computation::new(name, self.instructions.take(), root));
         ComputationId::new(computations.len() - 1)
+    }
+
+    /// Names the instructions that follow after `instruction`.
+    pub(crate) fn set_origin(&self, instruction: &Instruction) {
+        self.origin.replace((instruction.name.clone(), instruction.annotations.clone()));
     }
 
     pub(crate) fn node(&'m self, id: InstrId) -> Node<'m> {

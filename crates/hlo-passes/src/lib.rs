@@ -12,7 +12,7 @@ mod prune;
 mod simplify;
 mod summary;
 
-use expand::{collectives, complex, composite, layouts};
+use expand::{collectives, combiners, complex, composite, layouts, rng, sequential};
 use hlo_ir::{Computation, Instruction, Module};
 
 pub use error::PassError;
@@ -34,13 +34,18 @@ pub type Pass = (&'static str, fn(Module, PassOptions) -> Result<Module, PassErr
 
 /// The passes in their order. Afterwards the arrays of a module are made only by parameters, constants, fusions,
 /// `reshape` and `bitcast` (which move nothing), `sort`, `topk`, `fft`, custom calls, control flow, the ids
-/// of devices, and collectives that move one array and reduce nothing.
+/// of devices, the initial random state, and collectives that move one array and reduce nothing.
 pub const PIPELINE: &[Pass] = &[
     ("layouts", |module, _| layouts::run(module)),
     ("collectives", |module, _| collectives::run(module)),
+    ("sequential", |module, _| sequential::run(module)),
+    ("rng", |module, _| Ok(rng::run(module))),
     ("simplify", simplify::run),
     ("expand", |module, options| then_simplify(module, options, composite::applies, composite::run)),
     ("complex", |module, options| then_simplify(module, options, complex::applies, complex::run)),
+    ("combiners", |module, options| {
+        if combiners::applies(&module) { simplify::run(combiners::run(module)?, options) } else { Ok(module) }
+    }),
     ("canonical", canonical::run),
     ("fusion", |module, options| Ok(fusion::run(module, options))),
 ];

@@ -41,6 +41,7 @@ pub(super) fn lower(site: &mut Site<'_, Work>) -> Result<(), CompileError> {
         Op::PartitionId => {
             Box::new(|[_, results]| ThunkKind::DeviceId { id: DeviceId::Partition, output: results[0].1 })
         }
+        Op::RngGetAndUpdateState { delta: 0 } => Box::new(|[_, results]| ThunkKind::RngState { output: results[0].1 }),
         _ => return Err(CompileError::unsupported(site.instruction)),
     };
     LibraryCall::push(site, |call| Work::Runtime(Box::new(move |placement, _| make(call.placed(placement)))));

@@ -50,6 +50,14 @@ impl Backend for Lowerer<'_> {
             &Op::Sort { dimension, comparator, .. } => return self.sort(site, dimension, comparator),
             &Op::TopK { k, largest } => return self.top_k(site, k, largest),
             Op::Collective(_) | Op::ReplicaId | Op::PartitionId => return collective::lower(site),
+            Op::RngGetAndUpdateState { delta: 0 } => {
+                LibraryCall::push(site, |call| {
+                    Work::Runtime(Box::new(move |placement| ThunkKind::RngState {
+                        output: call.placed(placement)[1][0].1,
+                    }))
+                });
+                return Ok(());
+            }
             Op::Fft { .. } => Callee::HostProgram(self.host.program_for(site.instruction, site.computation)?),
             Op::CustomCall(call) => match self.host.program_of(call)? {
                 Some(program) => Callee::HostProgram(program),

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashSet;
 
 use super::*;
-use crate::CustomCall;
+use crate::{CustomCall, Dims, Scan};
 
 pub(super) fn tuple_element(site: &Site, index: usize) -> Result<Shape> {
     let [operand] = site.operands()?;
@@ -16,6 +16,41 @@ pub(super) fn while_loop(site: &Site, condition: ComputationId, body: Computatio
     same_shape("the condition's result", &predicate, site.call(condition, [state].into_iter())?)?;
     same_shape("the body's result", state, site.call(body, [state].into_iter())?)?;
     Ok(state.clone())
+}
+
+pub(super) fn scan(site: &Site, scan: &Scan) -> Result<Shape> {
+    let Scan { dimension, num_carries, to_apply, .. } = *scan;
+    ensure!(num_carries <= site.operands.len(), "has {num_carries} carries, but {} operands", site.operands.len());
+    let (inputs, carries) = site.operands.split_at(site.operands.len() - num_carries);
+    let Some(length) = scan.length(site.operands, site.declared) else {
+        return Err(ShapeError::Invalid(format!("needs an input or an output that has a dimension {dimension}")));
+    };
+    let mut arguments = Vec::new();
+    for input in inputs {
+        let input = array("an input", input)?;
+        ensure!(input.dims().get(dimension) == Some(&length), "dimension {dimension} of {input} should be {length}");
+        let dims: Dims = other_sizes(input.dims(), &[dimension]).collect();
+        arguments.push(Shape::array(input.element_type(), &dims));
+    }
+    arguments.extend(carries.iter().copied().cloned());
+    let step = site.call(to_apply, arguments.iter())?;
+    ensure!(num_carries <= step.parts().len(), "has {num_carries} carries, but a step returns {step}");
+    let (slices, next_carries) = step.parts().split_at(step.parts().len() - num_carries);
+    let mut results = Vec::new();
+    for slice in slices {
+        let slice = array("a step's output", slice)?;
+        distinct("dimensions", &[dimension], slice.rank() + 1)?;
+        let mut dims = Dims::from_slice(slice.dims());
+        dims.insert(dimension, length);
+        results.push(Shape::array(slice.element_type(), &dims));
+    }
+    for (&carry, next) in carries.iter().zip(next_carries) {
+        same_shape("a step's carry", carry, next)?;
+        results.push(carry.clone());
+    }
+    // One result may be written with or without a tuple around it, whichever way the step returns it.
+    let is_bare = results.len() == 1 && site.declared.unwrap_or(step).as_tuple().is_none();
+    Ok(if is_bare { results.remove(0) } else { Shape::tuple(results) })
 }
 
 pub(super) fn conditional(site: &Site, branches: &[ComputationId]) -> Result<Shape> {
@@ -69,6 +104,12 @@ pub(super) fn custom_call(site: &Site, call: &CustomCall) -> Result<Shape> {
     if call.is_top_k() {
         let k = result.subshape(&[0]).and_then(|values| values.as_array()?.dims().last());
         return reduction::top_k(site, k.copied().unwrap_or(0));
+    }
+    if call.is_approx_top_k() {
+        return reduction::approx_top_k(site, call);
+    }
+    if call.is_allocation() {
+        site.operands::<0>()?;
     }
     Ok(result.clone())
 }

@@ -95,6 +95,16 @@ pub(super) fn bitcast_convert(site: &Site) -> Result<ArrayShape> {
     Ok(ArrayShape::new(to, &dims))
 }
 
+pub(super) fn stochastic_convert(site: &Site) -> Result<ArrayShape> {
+    let ([operand, random], declared) = (site.arrays()?, site.declared_array()?);
+    type_is(operand, ElementType::is_float)?;
+    type_is(declared, |element| element.kind() == ElementKind::Signed)?;
+    let unsigned = ElementType::unsigned(operand.element_type().bits());
+    let unsigned = unsigned.ok_or(ShapeError::ElementType(operand.element_type()))?;
+    is_array("the random operand", unsigned, operand.dims(), random)?;
+    Ok(operand.with_element_type(declared.element_type()))
+}
+
 pub(super) fn reduce_precision(site: &Site, exponent_bits: u32, mantissa_bits: u32) -> Result<ArrayShape> {
     let [operand] = site.arrays()?;
     type_is(operand, ElementType::is_float)?;

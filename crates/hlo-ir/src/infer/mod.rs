@@ -82,6 +82,7 @@ pub(crate) fn infer_with_layouts(
         Op::Constant(literal) => site.operands::<0>().map(|_| literal.shape().clone()),
         Op::ElidedConstant => site.operands::<0>().and_then(|_| site.declared_array().cloned()),
         Op::Iota { dimension } => movement::iota(site, *dimension),
+        Op::GetDimensionSize { dimension } => movement::dimension_size(site, *dimension),
 
         Op::Unary(op) => elementwise::unary(site, *op),
         Op::Binary(op) => elementwise::binary(site, *op),
@@ -91,6 +92,7 @@ pub(crate) fn infer_with_layouts(
         Op::Fma => elementwise::fma(site),
         Op::Convert => elementwise::convert(site),
         Op::BitcastConvert => elementwise::bitcast_convert(site),
+        Op::StochasticConvert => elementwise::stochastic_convert(site),
         Op::ReducePrecision { exponent_bits, mantissa_bits } => {
             elementwise::reduce_precision(site, *exponent_bits, *mantissa_bits)
         }
@@ -115,6 +117,7 @@ pub(crate) fn infer_with_layouts(
         Op::SelectAndScatter { window, select, scatter } => {
             reduction::select_and_scatter(site, window, *select, *scatter)
         }
+        Op::Scan(scan) => return control::scan(site, scan),
         Op::Sort { dimension, comparator, .. } => return reduction::sort(site, *dimension, *comparator),
         Op::TopK { k, .. } => return reduction::top_k(site, *k),
         Op::BatchNorm { kind, feature_index, .. } => return reduction::batch_norm(site, *kind, *feature_index),
@@ -126,6 +129,7 @@ pub(crate) fn infer_with_layouts(
         Op::TriangularSolve(options) => linear::triangular_solve(site, options),
         Op::Rng(distribution) => elementwise::rng(site, *distribution),
         Op::RngBitGenerator(algorithm) => return elementwise::rng_bit_generator(site, *algorithm),
+        Op::RngGetAndUpdateState { .. } => site.operands::<0>().map(|_| ArrayShape::new(ElementType::U64, &[2])),
 
         Op::Tuple => return Ok(Shape::tuple(operands.iter().copied().cloned())),
         Op::GetTupleElement { index } => return control::tuple_element(site, *index),

@@ -88,3 +88,10 @@ pub(super) fn concatenate(site: &Site, dimension: usize) -> Result<ArrayShape> {
     dims[dimension] = total;
     Ok(ArrayShape::new(operands[0].element_type(), &dims))
 }
+
+pub(super) fn dimension_size(site: &Site, dimension: usize) -> Result<ArrayShape> {
+    let [operand] = site.arrays()?;
+    distinct("dimensions", &[dimension], operand.rank())?;
+    ShapeError::at_most("the dimension's size", operand.dims()[dimension], i32::MAX as usize)?;
+    Ok(ArrayShape::scalar(ElementType::S32))
+}

@@ -1,7 +1,7 @@
 //! Ops that combine or order the elements along dimensions or in windows.
 
 use super::*;
-use crate::{BatchNormKind, Dims, WindowDim};
+use crate::{BatchNormKind, CustomCall, Dims, WindowDim};
 
 /// The number of places that a window takes along each dimension.
 pub(super) fn window_positions(sizes: &[usize], window: &[WindowDim]) -> Result<Dims> {
@@ -81,6 +81,26 @@ pub(super) fn top_k(site: &Site, k: usize) -> Result<Shape> {
     ShapeError::at_most("the last dimension", length.unwrap_or(0), i32::MAX as usize)?;
     dims.push(k);
     Ok(Shape::tuple([Shape::array(operand.element_type(), &dims), Shape::array(ElementType::S32, &dims)]))
+}
+
+pub(super) fn approx_top_k(site: &Site, call: &CustomCall) -> Result<Shape> {
+    let (arrays, declared) = (site.variadic()?, site.declared()?);
+    ensure!(arrays.len() % 2 == 0, "needs as many initial values as arrays");
+    let inputs = &arrays[..arrays.len() / 2];
+    same_dims("an operand", inputs)?;
+    let (&[compare], Some(dimension)) = (&call.called_computations[..], call.reduction_dim()) else {
+        return Err(ShapeError::Invalid("needs one comparator, and a reduction_dim in its backend_config".into()));
+    };
+    distinct("reduction_dim", &[dimension], inputs[0].rank())?;
+    comparator(site, compare, inputs)?;
+    let mut dims = Dims::from_slice(inputs[0].dims());
+    let k = declared.leaves().first().and_then(|first| first.dims().get(dimension)).copied().unwrap_or(0);
+    ensure!(k <= dims[dimension], "dimension {dimension} of {} has fewer than {k} elements", inputs[0]);
+    dims[dimension] = k;
+    Ok(match each_with_dims(inputs, &dims) {
+        only @ Shape::Array(_) if declared.as_tuple().is_some() => Shape::tuple([only]),
+        results => results,
+    })
 }
 
 pub(super) fn batch_norm(site: &Site, kind: BatchNormKind, feature_index: usize) -> Result<Shape> {

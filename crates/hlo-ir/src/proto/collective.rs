@@ -1,7 +1,8 @@
 //! Collectives on the wire.
 
-use super::{Problem, Result, dims, invalid, numbers, wire};
+use super::{Problem, Result, dims, invalid, numbers, refuse_fields, wire};
 use crate::groups::{self, MeshAxis};
+use crate::spelling::DYNAMIC_ROOT;
 use crate::{Collective, CollectiveKind, ComputationId};
 
 pub(super) fn read(
@@ -10,8 +11,9 @@ pub(super) fn read(
     combiner: Option<ComputationId>,
 ) -> Result<Collective> {
     if from.has_dynamic_root {
-        return Err(Problem::Unsupported("a broadcast from a root that is chosen at run time".into()));
+        return Err(Problem::Unsupported(DYNAMIC_ROOT.into()));
     }
+    refuse_fields("collective-permute", &[("slice_sizes", !from.dynamic_slice_sizes.is_empty())])?;
     let dimension = match from.dimensions[..] {
         [] => None,
         [dimension] => Some(dimension as usize),
@@ -19,7 +21,7 @@ pub(super) fn read(
     };
     let pairs = from.source_target_pairs.iter().map(|pair| vec![pair.source as usize, pair.target as usize]);
     let groups = if kind == CollectiveKind::Permute { pairs.collect() } else { read_groups(from)? };
-    let channel_id = (from.channel_id > 0).then_some(from.channel_id);
+    let channel_id = [from.channel_id, from.old_channel_id].into_iter().find(|&id| id > 0);
     let use_global_device_ids = from.use_global_device_ids;
     Ok(Collective { kind, is_start, groups, channel_id, use_global_device_ids, dimension, combiner })
 }
@@ -36,7 +38,7 @@ fn read_groups(from: &wire::Instruction) -> Result<Vec<Vec<usize>>> {
             None => dims(&mesh.device_ids).to_vec(),
         };
         let sizes: Vec<_> = mesh.axes.iter().map(|axis| axis.size as usize).collect();
-        let axis = |axis: &wire::mesh_groups::Axis| MeshAxis {
+        let axis = |axis: &wire::AxisRef| MeshAxis {
             index: axis.index as usize,
             part: axis.part.map(|part| (part.major_size as usize, part.size as usize)),
         };

@@ -9,6 +9,7 @@ use crate::{ArrayShape, Dims, ElementType, Literal, Shape};
 
 const TUPLE: u32 = 13;
 const TOKEN: u32 = 17;
+const BUFFER: u32 = 34;
 
 /// Gives each type its number, and each that is stored as bytes its field.
 macro_rules! wire_types {
@@ -59,6 +60,7 @@ fn unchecked_shape(shape: &wire::Shape) -> Result<Shape> {
     let element_type = match shape.element_type {
         TUPLE => return shape.elements.iter().map(unchecked_shape).collect::<Result<_>>().map(Shape::Tuple),
         TOKEN => return Ok(Shape::Token),
+        BUFFER if let [contents] = &shape.elements[..] => return unchecked_shape(contents),
         0 => return Err(invalid("a shape has no element type")),
         number => numbered_type(number).ok_or_else(|| Problem::Unsupported(format!("element type number {number}")))?,
     };
@@ -82,7 +84,7 @@ pub(super) fn write_shape(shape: &Shape) -> wire::Shape {
         Shape::Array(array) => wire::Shape {
             element_type: type_number(array.element_type()),
             dimensions: numbers(array.dims()),
-            layout: Some(wire::Layout { minor_to_major: numbers(&minor_to_major(array)) }),
+            layout: Some(wire::Layout { minor_to_major: numbers(&minor_to_major(array)), tiles: Vec::new() }),
             is_dynamic: vec![false; array.rank()],
             elements: Vec::new(),
         },

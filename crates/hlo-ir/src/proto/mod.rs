@@ -2,6 +2,7 @@
 
 mod collective;
 mod literal;
+mod named_sharding;
 mod read;
 mod read_op;
 mod sharding;
@@ -62,6 +63,12 @@ impl From<ShapeError> for Problem {
 
 fn invalid(cause: impl ToString) -> Problem {
     Problem::Invalid(cause.to_string())
+}
+
+/// Refuses the first field that is set, of those that change the meaning of an op in a way that Helio does not implement.
+fn refuse_fields(opcode: &str, fields: &[(&str, bool)]) -> Result<()> {
+    let first = fields.iter().find(|(_, is_set)| *is_set);
+    first.map_or(Ok(()), |(name, _)| Err(Problem::Unsupported(format!("the `{name}` of a {opcode}"))))
 }
 
 fn dims(numbers: &[u64]) -> Dims {

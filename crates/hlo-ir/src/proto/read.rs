@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::literal::{read_literal, read_shape};
 use super::read_op::read_op;
-use super::{Problem, ProtoError, Result, dims, invalid, sharding, wire};
+use super::{Problem, ProtoError, Result, dims, invalid, refuse_fields, sharding, wire};
 use crate::groups::count_listed_ids;
 use crate::limits::{MAX_INSTRUCTIONS, MAX_NESTING};
 use crate::names::sanitized;
 use crate::order::{Cycle, sort_computations, sort_instructions};
+use crate::spelling::TILED_BITCAST;
 use crate::{
     Alias, Annotations, Computation, ComputationId, InstrId, Instruction, Literal, Metadata, Module, ModuleConfig, Op,
     Operands, Shape, ShapeError,
@@ -49,6 +50,10 @@ pub fn parse_proto(bytes: Bytes) -> Result<Snapshot, ProtoError> {
     let computations = computations.collect::<Result<Vec<_>, _>>()?;
     let mut config = ModuleConfig::named(&sanitized(&module.name));
     config.aliases = module.aliases.iter().flat_map(|aliases| &aliases.entries).map(read_alias).collect();
+    if let Some(wire::DeviceAssignment { replica_count, partition_count }) = module.device_assignment {
+        [config.replica_count, config.num_partitions] =
+            [replica_count, partition_count].map(|count| count.max(1) as usize);
+    }
     let written_order = 0..computations.len();
     let (module, _) = sort_computations(config, computations, written_order, entry).map_err(cycle)?;
     Ok(Snapshot { module, arguments })
@@ -102,22 +107,28 @@ impl Reader<'_> {
         let mut ids = FxHashMap::default();
         let mut instructions = Vec::new();
         let mut references = Vec::new();
+        let mut tiled = FxHashSet::default();
         for bytes in computation.instructions {
             let mut written = wire::Instruction::decode(bytes).map_err(|error| in_computation(error.into()))?;
             let id = self.instruction(&mut written, &mut instructions).map_err(|problem| problem.at(&written.name))?;
             if ids.insert(written.id as u32, id).is_some() {
                 return Err(invalid("another instruction has the same id").at(&written.name));
             }
+            let layout = written.shape.and_then(|shape| shape.layout);
+            tiled.extend(layout.is_some_and(|layout| !layout.tiles.is_empty()).then_some(id));
             references.push((id, written.operand_ids, written.control_predecessor_ids));
         }
         let resolve =
             |id: &u64| ids.get(&(*id as u32)).copied().ok_or_else(|| invalid(format!("no instruction has id {id}")));
         for (id, operands, predecessors) in references {
-            let Instruction { name, operands: resolved, annotations, .. } = &mut instructions[id.index()];
+            let Instruction { name, op, operands: resolved, annotations, .. } = &mut instructions[id.index()];
             operands
                 .iter()
                 .try_for_each(|id| resolve(id).map(|id| resolved.push(id)))
                 .map_err(|problem| problem.at(name))?;
+            if matches!(op, Op::Bitcast) && resolved.iter().chain([&id]).any(|id| tiled.contains(id)) {
+                return Err(Problem::Unsupported(TILED_BITCAST.into()).at(name));
+            }
             if !predecessors.is_empty() {
                 let predecessors =
                     predecessors.iter().map(resolve).collect::<Result<_>>().map_err(|problem| problem.at(name))?;
@@ -148,7 +159,8 @@ impl Reader<'_> {
         let mut backend_config = self.backend_config(written)?;
         let (op, operands) = match written.literal.take() {
             Some(literal) if written.opcode == "constant" => self.constant(literal, &shape, instructions)?,
-            _ => {
+            literal => {
+                refuse_fields(&written.opcode, &[("literal", literal.is_some())])?;
                 let callee = |id| {
                     self.computation_ids.get(id).copied().ok_or_else(|| invalid(format!("no computation has id {id}")))
                 };
@@ -166,7 +178,7 @@ impl Reader<'_> {
                 source_line: metadata.source_line.max(0) as u32,
                 stack_frame_id: metadata.stack_frame_id.max(0) as u32,
             },
-            sharding: written.sharding.as_ref().map(sharding::to_text),
+            sharding: written.sharding.as_ref().map(sharding::to_text).transpose()?,
             frontend_attributes: entries.into_iter().map(|entry| (entry.key, entry.value)).collect(),
             backend_config,
             control_predecessors: Vec::new(),

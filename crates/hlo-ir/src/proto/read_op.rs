@@ -4,9 +4,9 @@ use std::mem::take;
 
 use super::literal::read_shape;
 use super::read::read_alias;
-use super::{Numbered, Problem, Result, dims, invalid, wire};
+use super::{Numbered, Problem, Result, dims, invalid, refuse_fields, wire};
 use crate::attributes::*;
-use crate::spelling::{DOT_ALGORITHMS, Spelled, is_unsupported_opcode};
+use crate::spelling::{BACKWARD_CONVOLUTION, DOT_ALGORITHMS, Spelled, is_unsupported_opcode};
 use crate::{CollectiveKind, ComputationId, Op, Shape};
 
 fn spelled<T: Spelled>(name: &str) -> Result<T> {
@@ -29,6 +29,7 @@ pub(super) fn read_op(
         "parameter" => Op::Parameter { number: from.parameter_number as usize },
         "constant" => Op::ElidedConstant,
         "iota" => Op::Iota { dimension: dimension()? },
+        "get-dimension-size" => Op::GetDimensionSize { dimension: dimension()? },
         "compare" => {
             let order = match (from.comparison_order.as_str(), from.comparison_type.as_str()) {
                 ("", "TOTALORDER") => Order::Total,
@@ -92,6 +93,13 @@ pub(super) fn read_op(
         "reduce" => Op::Reduce { dimensions, combiner: callee(0)? },
         "reduce-window" => Op::ReduceWindow { window: window(from), combiner: callee(0)? },
         "select-and-scatter" => Op::SelectAndScatter { window: window(from), select: callee(0)?, scatter: callee(1)? },
+        "scan" => Op::Scan(Scan {
+            dimension: dimension()?,
+            num_carries: from.num_carries as usize,
+            is_reverse: from.is_reverse,
+            is_associative: from.is_associative == 1,
+            to_apply: callee(0)?,
+        }),
         "dot" => Op::Dot(Box::new(dot(from.dot.take(), from)?)),
         "ragged-dot" => {
             let numbers = from.ragged_dot.take().unwrap_or_default();
@@ -115,12 +123,14 @@ pub(super) fn read_op(
         }
         "rng" => Op::Rng(Numbered::from_number(from.distribution)?),
         "rng-bit-generator" => Op::RngBitGenerator(Numbered::from_number(from.rng_algorithm)?),
+        "rng-get-and-update-state" => Op::RngGetAndUpdateState { delta: from.delta },
         "get-tuple-element" => Op::GetTupleElement { index: from.tuple_index as usize },
         "call" => Op::Call { to_apply: callee(0)? },
         "fusion" => Op::Fusion { kind: spelled(&from.fusion_kind)?, calls: callee(0)? },
         "while" => Op::While { body: callee(0)?, condition: callee(1)? },
         "conditional" => Op::Conditional { branches: callees },
         "custom-call" => {
+            refuse_convolution_fields(from)?;
             let layouts = from.operand_layouts.iter().map(|shape| read_shape(Some(shape)));
             Op::CustomCall(Box::new(CustomCall {
                 target: take(&mut from.custom_call_target),
@@ -144,6 +154,19 @@ pub(super) fn read_op(
             None => Op::without_attributes(opcode).ok_or_else(|| invalid(format!("unknown op {opcode:?}")))?,
         },
     })
+}
+
+/// XLA's own passes put these on the custom calls that stand for its libraries. A handler could not see them.
+fn refuse_convolution_fields(from: &wire::Instruction) -> Result<()> {
+    let fields = [
+        ("window", !window(from).is_empty()),
+        ("dim_labels", from.convolution.is_some()),
+        ("feature_group_count", from.feature_group_count > 1),
+        ("batch_group_count", from.batch_group_count > 1),
+        ("padding_type", from.padding_type != 0),
+        ("operand_precision", precision(from)? != PrecisionConfig::default()),
+    ];
+    refuse_fields("custom-call", &fields)
 }
 
 fn window(from: &wire::Instruction) -> Vec<WindowDim> {
@@ -182,6 +205,14 @@ fn dot(numbers: Option<wire::DotDimensions>, from: &wire::Instruction) -> Result
 }
 
 fn convolution(from: &mut wire::Instruction) -> Result<Convolution> {
+    if from.convolution_kind > 1 {
+        return Err(Problem::Unsupported(BACKWARD_CONVOLUTION.into()));
+    }
+    let is_set = |configs: &Option<wire::OperandConfigs>| {
+        configs.as_ref().is_some_and(|configs| configs.lhs.is_some() || configs.rhs.is_some())
+    };
+    let fields = [("sparsity_config", is_set(&from.sparsity)), ("block_scaling_config", is_set(&from.block_scaling))];
+    refuse_fields("convolution", &fields)?;
     let numbers = from.convolution.take().unwrap_or_default();
     Ok(Convolution {
         window: window(from),

@@ -10,7 +10,7 @@ use crate::names::{sanitized, unique_names};
 use crate::{Computation, ComputationId, InstrId, Instruction, Literal, Module, Op, Shape};
 
 impl Module {
-    /// This module as an `HloModuleProto`, which has no place for the counts of devices.
+    /// This module as an `HloModuleProto`, without the counts of devices.
     pub fn to_module_proto(&self) -> Vec<u8> {
         // XLA wants names to be unique in the whole module, and ids to be too.
         let computation_names = unique_names(self.computations().iter().map(|computation| &**computation.name()));
@@ -57,6 +57,7 @@ impl Module {
             program_shape: Some(program_shape(self.entry())),
             entry_id: self.entry_id().index() as u64 + 1,
             aliases: Some(wire::Aliases { entries: aliases.collect() }),
+            device_assignment: None,
             payloads: Vec::new(),
         };
         module.encode_to_vec()

@@ -12,9 +12,12 @@ pub(super) fn write_op(instruction: &Instruction, to: &mut wire::Instruction) {
         Op::BitcastConvert | Op::Map { .. } | Op::Copy | Op::Bitcast | Op::Reshape | Op::DynamicUpdateSlice => {}
         Op::Tuple | Op::Call { .. } | Op::While { .. } | Op::Conditional { .. } | Op::OptBarrier | Op::AfterAll => {}
         Op::AddDependency | Op::CopyStart | Op::CopyDone | Op::AsyncUpdate | Op::AsyncDone => {}
+        Op::StochasticConvert => {}
         Op::Parameter { number } => to.parameter_number = *number as u64,
         Op::Constant(literal) => to.literal = Some(write_literal(literal, instruction.array())),
-        Op::Iota { dimension } | Op::Concatenate { dimension } => to.dimensions = vec![*dimension as u64],
+        Op::Iota { dimension } | Op::GetDimensionSize { dimension } | Op::Concatenate { dimension } => {
+            to.dimensions = vec![*dimension as u64]
+        }
         Op::Compare { direction, order } => {
             to.comparison_direction = direction.name().into();
             if *order == Order::Total {
@@ -64,6 +67,10 @@ pub(super) fn write_op(instruction: &Instruction, to: &mut wire::Instruction) {
             });
         }
         Op::ReduceWindow { window, .. } | Op::SelectAndScatter { window, .. } => to.window = Some(write_window(window)),
+        &Op::Scan(Scan { dimension, num_carries, is_reverse, is_associative, to_apply: _ }) => {
+            (to.dimensions, to.num_carries) = (vec![dimension as u64], num_carries as u64);
+            (to.is_reverse, to.is_associative) = (is_reverse, is_associative.into());
+        }
         Op::Dot(dot) => to.dot = Some(write_dot(dot, to)),
         Op::RaggedDot(ragged) => {
             let (lhs_ragged, rhs_group) = (numbers(&ragged.lhs_ragged), numbers(&ragged.rhs_group));
@@ -86,6 +93,7 @@ pub(super) fn write_op(instruction: &Instruction, to: &mut wire::Instruction) {
         }
         Op::Rng(distribution) => to.distribution = distribution.number(),
         Op::RngBitGenerator(algorithm) => to.rng_algorithm = algorithm.number(),
+        Op::RngGetAndUpdateState { delta } => to.delta = *delta,
         Op::GetTupleElement { index } => to.tuple_index = *index as u64,
         Op::Fusion { kind, calls: _ } => to.fusion_kind = kind.name().into(),
         Op::Collective(collective) => super::collective::write(collective, to),

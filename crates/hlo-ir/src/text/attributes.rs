@@ -7,7 +7,7 @@ use super::{ParseErrorKind, Result};
 use crate::{Alias, Dims, Metadata, PadDim, ShapeIndex, SliceDim, WindowDim};
 
 /// Attributes that guide another compiler or describe a tool's findings, and change no result here.
-const IGNORED: [&str; 19] = [
+const IGNORED: [&str; 18] = [
     "async_execution_thread",
     "cross_program_prefetch_index",
     "domain",
@@ -26,7 +26,6 @@ const IGNORED: [&str; 19] = [
     "schedule",
     "custom_call_schedule",
     "statistics",
-    "convolution_kind",
 ];
 
 struct Attribute<'a> {
@@ -99,6 +98,13 @@ impl<'a> Attributes<'a> {
 
     pub(super) fn flag(&mut self, name: &str) -> Result<bool> {
         self.or_default(name, Cursor::boolean)
+    }
+
+    /// Refuses attributes that change the meaning of an op in a way that Helio does not implement.
+    pub(super) fn refuse(&self, opcode: &str, names: &[&str]) -> Result<()> {
+        self.unread.iter().find(|found| names.contains(&found.name)).map_or(Ok(()), |found| {
+            Err(found.start.error(ParseErrorKind::Unsupported(format!("the `{}` of a {opcode}", found.name))))
+        })
     }
 
     /// Refuses what nothing has asked for, unless it is harmless.

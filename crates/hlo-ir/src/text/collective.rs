@@ -1,10 +1,11 @@
 //! The attributes of collectives, with the three spellings of replica groups.
 
-use super::Result;
 use super::attributes::Attributes;
 use super::cursor::Cursor;
 use super::parser::Parser;
+use super::{ParseErrorKind, Result};
 use crate::groups::{self, MeshAxis};
+use crate::spelling::DYNAMIC_ROOT;
 use crate::{Collective, CollectiveKind, Dims};
 
 impl<'a> Parser<'a> {
@@ -18,6 +19,11 @@ impl<'a> Parser<'a> {
         found.flag("constrain_layout")?;
         // It only repeats what the channel id and `use_global_device_ids` say.
         found.optional("mode", Cursor::raw_value)?;
+        found.refuse("collective-permute", &["slice_sizes"])?;
+        found.optional("has_dynamic_root", |cursor| {
+            let start = *cursor;
+            if cursor.boolean()? { Err(start.error(ParseErrorKind::Unsupported(DYNAMIC_ROOT.into()))) } else { Ok(()) }
+        })?;
         Ok(Collective {
             kind,
             is_start,
@@ -96,7 +102,7 @@ impl<'a> Cursor<'a> {
         groups::of_mesh(&sizes, &ids, &axes).map_err(|error| start.invalid(error))
     }
 
-    fn mesh_axis(&mut self, names: &[&str]) -> Result<MeshAxis> {
+    pub(crate) fn mesh_axis(&mut self, names: &[&str]) -> Result<MeshAxis> {
         let start = *self;
         let index = if self.peek().is_ascii_digit() {
             self.unsigned()?
@@ -114,7 +120,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// Older versions of XLA write no quotes.
-    fn axis_name(&mut self) -> Result<&'a str> {
+    pub(crate) fn axis_name(&mut self) -> Result<&'a str> {
         let quote @ (b'\'' | b'"') = self.peek() else { return self.word("the name of an axis") };
         self.advance(1);
         let name = self.token("the name of an axis", |byte| byte != quote)?;

@@ -1,11 +1,11 @@
 //! Makes an op from its opcode and attributes.
 
-use super::Result;
 use super::attributes::Attributes;
 use super::cursor::Cursor;
 use super::parser::Parser;
+use super::{ParseErrorKind, Result};
 use crate::attributes::*;
-use crate::spelling::{API_VERSIONS, DOT_ALGORITHMS, Spelled};
+use crate::spelling::{API_VERSIONS, BACKWARD_CONVOLUTION, DOT_ALGORITHMS, Spelled};
 use crate::{Alias, CollectiveKind, ComputationId, ElementType, Op, Shape};
 
 impl<'a> Parser<'a> {
@@ -15,6 +15,9 @@ impl<'a> Parser<'a> {
             "broadcast" => Op::Broadcast { dimensions: found.dims("dimensions")? },
             "get-tuple-element" => Op::GetTupleElement { index: found.required("index", Cursor::unsigned)? },
             "iota" => Op::Iota { dimension: found.required("iota_dimension", Cursor::unsigned)? },
+            "get-dimension-size" => {
+                Op::GetDimensionSize { dimension: found.required("dimensions", Cursor::single_dimension)? }
+            }
             "compare" => Op::Compare { direction: found.required("direction", Cursor::spelled)?, order: order(found)? },
             "reduce-precision" => Op::ReducePrecision {
                 exponent_bits: found.required("exponent_bits", Cursor::unsigned)?,
@@ -73,6 +76,13 @@ impl<'a> Parser<'a> {
                 select: self.callee_in(found, "select")?,
                 scatter: self.callee_in(found, "scatter")?,
             },
+            "scan" => Op::Scan(Scan {
+                dimension: found.required("dimensions", Cursor::single_dimension)?,
+                num_carries: found.required("num_carries", Cursor::unsigned)?,
+                is_reverse: found.flag("is_reverse")?,
+                is_associative: found.flag("is_associative")?,
+                to_apply: self.callee_in(found, "to_apply")?,
+            }),
             "dot" => Op::Dot(Box::new(dot(found)?)),
             "ragged-dot" => Op::RaggedDot(Box::new(RaggedDot {
                 dot: dot(found)?,
@@ -101,6 +111,7 @@ impl<'a> Parser<'a> {
             }),
             "rng" => Op::Rng(found.required("distribution", Cursor::spelled)?),
             "rng-bit-generator" => Op::RngBitGenerator(found.required("algorithm", Cursor::spelled)?),
+            "rng-get-and-update-state" => Op::RngGetAndUpdateState { delta: found.required("delta", Cursor::signed)? },
             "call" => Op::Call { to_apply: self.callee_in(found, "to_apply")? },
             "fusion" => {
                 Op::Fusion { kind: found.required("kind", Cursor::spelled)?, calls: self.callee_in(found, "calls")? }
@@ -142,6 +153,18 @@ impl<'a> Parser<'a> {
     }
 
     fn custom_call(&mut self, found: &mut Attributes<'a>) -> Result<CustomCall> {
+        found.refuse(
+            "custom-call",
+            &[
+                "literal",
+                "window",
+                "dim_labels",
+                "feature_group_count",
+                "batch_group_count",
+                "padding_type",
+                "operand_precision",
+            ],
+        )?;
         let version = |word: &str| API_VERSIONS.iter().position(|&name| name == word).map(|number| number as u8);
         let mut called_computations = found.or_default("called_computations", |cursor| self.callees(cursor))?;
         called_computations.extend(found.optional("to_apply", |cursor| self.callee(cursor))?);
@@ -190,6 +213,11 @@ fn dot(found: &mut Attributes) -> Result<Dot> {
 }
 
 fn convolution(found: &mut Attributes) -> Result<Convolution> {
+    found.refuse("convolution", &["sparsity_config", "block_scaling_config"])?;
+    found.optional("convolution_kind", |cursor| match (*cursor, cursor.word("a kind of convolution")?) {
+        (_, "fprop" | "unset") => Ok(()),
+        (start, _) => Err(start.error(ParseErrorKind::Unsupported(BACKWARD_CONVOLUTION.into()))),
+    })?;
     let [input, kernel, output] = found.required("dim_labels", Cursor::dim_labels)?;
     Ok(Convolution {
         window: found.or_default("window", Cursor::window)?,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::attributes::Attributes;
 use super::cursor::Cursor;
@@ -11,16 +11,17 @@ use crate::groups::count_listed_ids;
 use crate::infer::{check_limits, infer_with_layouts};
 use crate::limits::MAX_INSTRUCTIONS;
 use crate::order::{Cycle, sort_computations, sort_instructions};
-use crate::spelling::is_unsupported_opcode;
+use crate::spelling::{TILED_BITCAST, is_unsupported_opcode};
 use crate::{
-    Annotations, Computation, ComputationId, InstrId, Instruction, Module, ModuleConfig, Op, Operands, Order, Shape,
-    ShapeError,
+    Annotations, ArrayShape, Computation, ComputationId, Dims, InstrId, Instruction, Module, ModuleConfig, Op,
+    Operands, Order, Shape, ShapeError,
 };
 
-const IGNORED_MODULE_ATTRIBUTES: [&str; 8] = [
+const IGNORED_MODULE_ATTRIBUTES: [&str; 9] = [
     "alias_passthrough_params",
     "allow_spmd_sharding_propagation_to_output",
     "allow_spmd_sharding_propagation_to_parameters",
+    "backend_config",
     "buffer_donor",
     "debug_attributes",
     "frontend_attributes",
@@ -141,9 +142,16 @@ struct Body<'a> {
     forwards: Vec<Forward<'a>>,
     /// The instructions written without a shape.
     unshaped: Vec<(usize, Cursor<'a>)>,
+    /// The instructions whose layouts have tiles.
+    tiled: FxHashSet<InstrId>,
 }
 
 impl<'a> Body<'a> {
+    fn is_tiled_bitcast(&self, id: InstrId) -> bool {
+        let Instruction { op, operands, .. } = &self.instructions[id.index()];
+        matches!(op, Op::Bitcast) && operands.iter().chain([&id]).any(|id| self.tiled.contains(id))
+    }
+
     fn reference(&mut self, cursor: &mut Cursor<'a>) -> Result<InstrId> {
         let place = *cursor;
         let name = cursor.name()?;
@@ -241,7 +249,7 @@ impl<'a> Parser<'a> {
             cursor.shape()?;
         }
         let (body, root) = self.body(cursor)?;
-        trailing_attributes(cursor)?.finish(&[])?;
+        trailing_attributes(cursor)?.finish(&["backend_config"])?;
         let id = self.named_slot(name, start);
         if self.slots[id.index()].computation.is_some() {
             return Err(start.invalid(format!("the computation `{name}` is defined twice")));
@@ -258,8 +266,14 @@ impl<'a> Parser<'a> {
             let is_root = cursor.eat_keyword("ROOT");
             let name = cursor.name()?;
             cursor.expect(b'=')?;
+            let shape_start = *cursor;
             let shape = if cursor.at_shape() { Some(cursor.shape()?) } else { None };
+            let has_tiles = cursor.since(&shape_start).split_once(':').is_some_and(|(_, rest)| rest.contains("T("));
             let id = self.instruction(cursor, &mut body, Some(name), shape)?;
+            body.tiled.extend(has_tiles.then_some(id));
+            if body.is_tiled_bitcast(id) {
+                return Err(start.error(ParseErrorKind::Unsupported(TILED_BITCAST.into())));
+            }
             if body.names.insert(name, id).is_some() {
                 return Err(start.invalid(format!("`{name}` is defined twice")));
             }
@@ -354,7 +368,8 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// A constant tuple becomes a `tuple` of the constants in `operands`.
+    /// A constant tuple becomes a `tuple` of the constants in `operands`, and an array that is written as one element
+    /// becomes a `broadcast` of it.
     fn constant(
         &mut self,
         cursor: &mut Cursor<'a>,
@@ -363,6 +378,12 @@ impl<'a> Parser<'a> {
         operands: &mut Operands,
     ) -> Result<Op> {
         let elements = match shape {
+            Shape::Array(array) if array.rank() > 0 && cursor.peek() != b'{' => {
+                let scalar = ArrayShape::scalar(array.element_type());
+                let element = Instruction::unnamed(cursor.constant(&scalar)?, Operands::new(), scalar.into());
+                operands.push(self.push(body, cursor, element)?);
+                return Ok(Op::Broadcast { dimensions: Dims::new() });
+            }
             Shape::Array(array) => return cursor.constant(array),
             Shape::Token => return Err(cursor.invalid("a constant cannot be a token")),
             Shape::Tuple(elements) => elements,

@@ -148,6 +148,7 @@ impl<'a> Printer<'a, '_> {
             Op::Select | Op::Clamp | Op::Fma | Op::Convert | Op::BitcastConvert | Op::Copy | Op::Bitcast => Ok(()),
             Op::Reshape | Op::DynamicUpdateSlice | Op::Tuple | Op::OptBarrier | Op::AfterAll => Ok(()),
             Op::AddDependency | Op::CopyStart | Op::CopyDone | Op::AsyncUpdate | Op::AsyncDone => Ok(()),
+            Op::StochasticConvert => Ok(()),
             Op::Iota { dimension } => self.put("iota_dimension", dimension),
             Op::Compare { direction, order } => {
                 self.put("direction", direction.name())?;
@@ -179,7 +180,9 @@ impl<'a> Printer<'a, '_> {
                 });
                 self.put_if(!padding.is_empty(), "padding", written)
             }
-            Op::Concatenate { dimension } => self.put("dimensions", braced(dimension)),
+            Op::Concatenate { dimension } | Op::GetDimensionSize { dimension } => {
+                self.put("dimensions", braced(dimension))
+            }
             Op::DynamicSlice => self.put("dynamic_slice_sizes", dims(result_dims)),
             Op::Gather(gather) => self.gather(gather),
             Op::Scatter(scatter) => self.scatter(scatter),
@@ -195,6 +198,13 @@ impl<'a> Printer<'a, '_> {
                 self.window(window)?;
                 self.callee("select", *select)?;
                 self.callee("scatter", *scatter)
+            }
+            Op::Scan(scan) => {
+                self.put("dimensions", braced(scan.dimension))?;
+                self.put("num_carries", scan.num_carries)?;
+                self.flag("is_reverse", scan.is_reverse)?;
+                self.flag("is_associative", scan.is_associative)?;
+                self.callee("to_apply", scan.to_apply)
             }
             Op::Dot(dot) => self.dot(dot),
             Op::RaggedDot(ragged) => {
@@ -225,6 +235,7 @@ impl<'a> Printer<'a, '_> {
             }
             Op::Rng(distribution) => self.put("distribution", distribution.name()),
             Op::RngBitGenerator(algorithm) => self.put("algorithm", algorithm.name()),
+            Op::RngGetAndUpdateState { delta } => self.put("delta", delta),
             Op::GetTupleElement { index } => self.put("index", index),
             Op::Call { to_apply } => self.callee("to_apply", *to_apply),
             Op::Fusion { kind, calls } => {

@@ -7,7 +7,7 @@ use crate::{ArrayShape, Dims, ElementType, Shape, ShapeError};
 
 impl Cursor<'_> {
     pub(super) fn at_shape(&self) -> bool {
-        self.peek() == b'(' || self.after_word() == b'['
+        self.peek() == b'(' || self.after_word() == b'[' || self.rest().starts_with(b"b(")
     }
 
     pub(super) fn shape(&mut self) -> Result<Shape> {
@@ -29,6 +29,12 @@ impl Cursor<'_> {
         let element_type = match self.word("a shape")? {
             "f32" => ElementType::F32,
             "s32" => ElementType::S32,
+            // A buffer is an array that each user takes over and passes on, so it can be read as the array's value.
+            "b" if self.eat(b'(') => {
+                self.check_nesting(depth)?;
+                let contents = self.nested_shape(depth + 1)?;
+                return self.expect(b')').map(|()| contents);
+            }
             "token" => return self.expect(b'[').and_then(|()| self.expect(b']')).map(|()| Shape::Token),
             name @ ("s1" | "u1" | "f6e2m3fn" | "f6e3m2fn" | "opaque") => {
                 return Err(start.error(ParseErrorKind::Unsupported(format!("the element type `{name}`"))));

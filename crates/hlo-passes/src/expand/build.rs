@@ -1,6 +1,6 @@
 //! Pieces that several expansions emit.
 
-use hlo_ir::{ArrayShape, Computation, Direction, ElementType, Instruction, Op, Shape};
+use hlo_ir::{ArrayShape, Computation, ComputationId, Direction, ElementType, Instruction, Op, Shape};
 
 use crate::emit::Emitter;
 use crate::node::Node;
@@ -17,6 +17,40 @@ pub(crate) fn working_type(element_type: ElementType) -> ElementType {
 
 pub(super) fn zeros<'e>(emitter: &'e Emitter<'e>, shape: &ArrayShape) -> Node<'e> {
     emitter.scalar(shape.element_type(), 0.0).splat(shape.dims())
+}
+
+/// A value of `shape` whose arrays are `leaves`, and zeros once those run out.
+pub(super) fn assemble<'e>(
+    emitter: &'e Emitter<'e>,
+    shape: &Shape,
+    leaves: &mut dyn Iterator<Item = Node<'e>>,
+) -> Node<'e> {
+    match shape {
+        // A `bitcast` that follows has already been spelled out, so the layout may be dropped.
+        Shape::Array(array) => leaves.next().unwrap_or_else(|| zeros(emitter, array)),
+        Shape::Tuple(shapes) => {
+            emitter.tuple(&shapes.iter().map(|shape| assemble(emitter, shape, leaves)).collect::<Vec<_>>())
+        }
+        Shape::Token => emitter.infer(Op::AfterAll, &[]),
+    }
+}
+
+/// The elements of a tuple, or any other value alone.
+pub(super) fn parts(value: Node<'_>) -> Vec<Node<'_>> {
+    match value.shape().as_tuple() {
+        Some(shapes) => (0..shapes.len()).map(|index| value.element(index)).collect(),
+        None => vec![value],
+    }
+}
+
+/// The value of `shape` that has these [`parts`].
+pub(super) fn from_parts<'e>(emitter: &'e Emitter<'e>, shape: &Shape, parts: &[Node<'e>]) -> Node<'e> {
+    if shape.as_tuple().is_some() { emitter.tuple(parts) } else { parts[0] }
+}
+
+/// Calls a computation that has parameters.
+pub(super) fn call<'e>(to_apply: ComputationId, arguments: &[Node<'e>]) -> Node<'e> {
+    arguments[0].emitter().infer(Op::Call { to_apply }, arguments)
 }
 
 /// The same row-major bytes as another type with other dimensions.

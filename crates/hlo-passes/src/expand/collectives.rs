@@ -8,10 +8,10 @@ use std::collections::BTreeMap;
 
 use hlo_ir::{
     ArrayShape, BinaryOp, Collective, CollectiveKind, Computation, ComputationId, Direction, ElementType, Instruction,
-    Literal, Module, ModuleConfig, Op, PadDim, Shape,
+    Literal, Module, ModuleConfig, Op, PadDim,
 };
 
-use super::build::{counted_loop, slice_at, working_type, zeros};
+use super::build::{assemble, counted_loop, slice_at, working_type, zeros};
 use crate::PassError;
 use crate::emit::{Emitter, rewrite};
 use crate::node::Node;
@@ -39,6 +39,7 @@ pub(crate) fn run(module: Module) -> Result<Module, PassError> {
                 let results = expand(collective, &config, operands);
                 let has_operands_first = collective.is_start && collective.kind != CollectiveKind::AllReduce;
                 let echoed = if has_operands_first { operands } else { &[] };
+                // The rest is the context of a start.
                 assemble(emitter, &instruction.shape, &mut echoed.iter().copied().chain(results))
             }
             Op::CollectiveDone(CollectiveKind::AllReduce) => operands[0],
@@ -46,18 +47,6 @@ pub(crate) fn run(module: Module) -> Result<Module, PassError> {
             _ => emitter.scalar(ElementType::U32, 0.0),
         }))
     })
-}
-
-/// The leaves that are left over, which are the context of a start, are zeros.
-fn assemble<'e>(emitter: &'e Emitter<'e>, shape: &Shape, leaves: &mut dyn Iterator<Item = Node<'e>>) -> Node<'e> {
-    match shape {
-        // A `bitcast` that follows has already been spelled out, so the layout may be dropped.
-        Shape::Array(array) => leaves.next().unwrap_or_else(|| zeros(emitter, array)),
-        Shape::Tuple(shapes) => {
-            emitter.tuple(&shapes.iter().map(|shape| assemble(emitter, shape, leaves)).collect::<Vec<_>>())
-        }
-        Shape::Token => emitter.infer(Op::AfterAll, &[]),
-    }
 }
 
 fn expand<'e>(collective: &Collective, config: &ModuleConfig, operands: &[Node<'e>]) -> Vec<Node<'e>> {

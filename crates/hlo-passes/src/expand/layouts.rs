@@ -2,7 +2,7 @@
 
 use hlo_ir::{ArrayShape, CustomCall, Dims, ElementType, Instruction, Module, Op, Shape, UnaryOp};
 
-use super::build::reinterpret;
+use super::build::{assemble, from_parts, parts, reinterpret};
 use crate::PassError;
 use crate::emit::{Emitter, rewrite};
 use crate::node::Node;
@@ -15,9 +15,7 @@ pub(crate) fn run(module: Module) -> Result<Module, PassError> {
 fn applies(op: &Op) -> bool {
     match op {
         Op::Bitcast => true,
-        Op::CustomCall(call) => {
-            call.operand_layouts.is_some() || call.is_identity() || call.is_top_k() || named_function(call).is_some()
-        }
+        Op::CustomCall(call) => call.operand_layouts.is_some() || call.is_intrinsic() || named_function(call).is_some(),
         _ => false,
     }
 }
@@ -33,6 +31,8 @@ fn expand<'e>(
             let values = instruction.shape.leaves()[0];
             emitter.infer(Op::TopK { k: values.dims()[values.rank() - 1], largest: true }, operands)
         }
+        Op::CustomCall(call) if call.is_approx_top_k() => approx_top_k(call, operands, &instruction.shape),
+        Op::CustomCall(call) if call.is_allocation() => assemble(emitter, &instruction.shape, &mut std::iter::empty()),
         Op::CustomCall(call) if let Some(function) = math_function(call, instruction, operands) => {
             operands[0].unary(function)
         }
@@ -59,6 +59,14 @@ fn math_function(call: &CustomCall, instruction: &Instruction, operands: &[Node<
     let is_alike = operand.shape().without_layout() == instruction.shape.without_layout();
     let is_laid_out_alike = call.operand_layouts.iter().flatten().all(|layout| *layout == instruction.shape);
     named_function(call).filter(|_| is_alike && is_laid_out_alike && result.element_type().is_float())
+}
+
+fn approx_top_k<'e>(call: &CustomCall, operands: &[Node<'e>], shape: &Shape) -> Node<'e> {
+    let (emitter, dimension) = (operands[0].emitter(), call.reduction_dim().expect("the verifier has read it"));
+    let sort = Op::Sort { dimension, is_stable: true, comparator: call.called_computations[0] };
+    let (sorted, k) = (emitter.infer(sort, &operands[..operands.len() / 2]), shape.leaves()[0].dims()[dimension]);
+    let starts: Vec<_> = parts(sorted).into_iter().map(|array| array.slice_in(dimension, 0..k)).collect();
+    from_parts(emitter, shape, &starts)
 }
 
 /// The handler sees logical dimensions over bytes that are in the order it asked for.

@@ -1,11 +1,15 @@
 //! Expanders: they spell ops with simpler ones, so that a code generator has fewer to know.
 //!
-//! They run in the order `layouts`, `collectives`, `composite`, `complex`, and leave dead instructions and
-//! computations behind.
+//! They run in the order `layouts`, `collectives`, `sequential`, `rng`, `composite`, `complex`, `combiners`, and leave
+//! dead instructions and computations behind.
 
 pub(crate) mod build;
 pub(crate) mod collectives;
+pub(crate) mod combiners;
 pub(crate) mod complex;
 pub(crate) mod composite;
 pub(crate) mod layouts;
 pub(crate) mod on_arrays;
+pub(crate) mod rng;
+mod scan;
+pub(crate) mod sequential;

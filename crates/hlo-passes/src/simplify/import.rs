@@ -179,7 +179,6 @@ impl<'s, 'm> Importer<'s, 'm> {
                 self.graph.pinned.push(node);
                 node
             }
-            shape if matches!(op, Op::Rng(_)) => self.graph.add_unique(op, operands, shape),
             Shape::Array(array) if let Some(update) = self.as_partial_update(&op, &operands, &array) => update,
             Shape::Array(array) => self.graph.add(op, &operands, array),
             shape => self.graph.add_shared(op, operands, shape),

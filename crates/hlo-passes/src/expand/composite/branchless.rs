@@ -18,7 +18,7 @@ pub(super) fn run(module: Module) -> Result<Module, PassError> {
     for computation in module.computations() {
         let ops = || computation.instructions().iter().map(|instruction| &instruction.op);
         let is_harmless = ops().all(|op| {
-            !matches!(op, Op::While { .. } | Op::CustomCall(_) | Op::Collective(_) | Op::Rng(_))
+            !matches!(op, Op::While { .. } | Op::CustomCall(_) | Op::Collective(_))
                 && op.callees().all(|callee| may_always_run[callee.index()])
         });
         may_always_run.push(is_harmless);

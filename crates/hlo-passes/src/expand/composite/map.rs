@@ -7,7 +7,7 @@ use crate::expand::build::{counted_loop, inline, slice_at, update_at, zeros};
 use crate::expand::on_arrays::{apply_elementwise, is_elementwise};
 use crate::node::Node;
 
-pub(super) fn expand<'e>(
+pub(crate) fn expand<'e>(
     emitter: &'e Emitter<'e>,
     computation: &Computation,
     operands: &[Node<'e>],

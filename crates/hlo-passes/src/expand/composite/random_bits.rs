@@ -41,7 +41,7 @@ pub(super) fn expand<'e>(algorithm: RngAlgorithm, state: Node<'e>, output: &Arra
 }
 
 /// An array of `u32` or `u64`, and the number of counter values that it used. Low words come first.
-pub(super) fn philox_bits<'e>(key: Node<'e>, counter: [Node<'e>; 2], shape: &ArrayShape) -> (Node<'e>, usize) {
+pub(crate) fn philox_bits<'e>(key: Node<'e>, counter: [Node<'e>; 2], shape: &ArrayShape) -> (Node<'e>, usize) {
     let emitter = key.emitter();
     let block_count = shape.size_bytes().div_ceil(16);
     let offsets = emitter.iota(ArrayShape::new(U64, &[block_count, 1]), 0);
@@ -105,7 +105,7 @@ fn threefry<'e>(key: [Node<'e>; 2], block: [Node<'e>; 2]) -> [Node<'e>; 2] {
 }
 
 /// Adds to a counter of 128 bits.
-fn advance<'e>([low, high]: [Node<'e>; 2], offset: Node<'e>) -> [Node<'e>; 2] {
+pub(crate) fn advance<'e>([low, high]: [Node<'e>; 2], offset: Node<'e>) -> [Node<'e>; 2] {
     let sum = low + offset;
     [sum, high + sum.compare(Direction::Lt, low).convert(U64)]
 }

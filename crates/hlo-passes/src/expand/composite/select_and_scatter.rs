@@ -9,7 +9,7 @@ use crate::node::Node;
 /// The position of padding, which no element has and which a scatter drops.
 const NOWHERE: f64 = -1.0;
 
-pub(super) fn expand<'e>(
+pub(crate) fn expand<'e>(
     window: &[WindowDim],
     select: ComputationId,
     scatter: ComputationId,
