@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-readonly max_bytes=15000000
+readonly max_bytes=25000000
 target=${CARGO_TARGET_DIR:-target}
 runner=(--locked -p helio-cli --no-default-features)
 

@@ -3,26 +3,26 @@
 use std::cmp::Reverse;
 use std::fmt;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, BufWriter};
+use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use executable::ResolvedTarget;
 use fingerprint::CacheKey;
+use whole_file::DRAFT_PREFIX;
 
 use crate::compile::{compile, compiler_versions};
 use crate::{CompileOptions, Compiled, Error, HloFingerprint, Module};
 
 const ENTRY_SUFFIX: &str = ".helio";
-const DRAFT_PREFIX: &str = ".helio-draft-";
 
 /// A draft that has not been written to for this long was left by a process that died.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// A folder of executables, which any number of threads and processes may use at once.
 ///
-/// An entry is written under another name and then renamed, and is never changed, so no lock is needed.
+/// An entry gets its name only once it is complete, and is never changed, so no lock is needed.
 #[derive(Clone, Debug)]
 pub struct Cache {
     folder: PathBuf,
@@ -119,13 +119,14 @@ impl Cache {
     }
 
     fn store(&self, key: &CacheKey, compiled: &Compiled) -> io::Result<()> {
-        let draft = tempfile::Builder::new().prefix(DRAFT_PREFIX).tempfile_in(&self.folder)?;
-        compiled.write_to(BufWriter::new(draft.as_file()))?;
-        if draft.as_file().metadata()?.len() > self.max_bytes {
-            return Err(io::Error::other("it is larger than the cache"));
-        }
-        draft.as_file().set_modified(SystemTime::now())?;
-        Ok(draft.persist(self.path(key)).map(drop)?)
+        whole_file::write(&self.path(key), whole_file::PRIVATE, |draft| {
+            compiled.write_to(&mut *draft)?;
+            draft.flush()?;
+            if draft.get_ref().metadata()?.len() > self.max_bytes {
+                return Err(io::Error::other("it is larger than the cache"));
+            }
+            draft.get_ref().set_modified(SystemTime::now())
+        })
     }
 
     /// Other processes delete files too, so one that has gone is no error.

@@ -50,18 +50,22 @@ impl ProfileTable {
         let first = self.means_ms.keys().next().map_or("", String::as_str);
         let mut folders = first.rmatch_indices('/').map(|(slash, _)| &first[..=slash]);
         let shared = folders.find(|folder| self.means_ms.keys().all(|file| file.starts_with(*folder))).unwrap_or("");
-        let mut header = FIRST_COLUMN.to_owned();
-        for name in self.means_ms.keys().map(|file| &file[shared.len()..]) {
-            let needs_quotes = name.contains([',', '"', '\n', '\r']);
-            header += &if needs_quotes { format!(",\"{}\"", name.replace('"', "\"\"")) } else { format!(",{name}") };
-        }
-        header + "\n"
+        let cells = self.means_ms.keys().map(|file| text_cell(&file[shared.len()..]));
+        cells.fold(FIRST_COLUMN.to_owned(), |header, cell| header + "," + &cell) + "\n"
     }
 
     fn row(&self, now: SystemTime) -> String {
         let date = humantime::format_rfc3339_seconds(now).to_string().replace('T', " ").replace('Z', "");
         self.means_ms.values().fold(date, |row, &mean_ms| format!("{row}, {}ms", four_digits(mean_ms))) + "\n"
     }
+}
+
+/// A cell that a spreadsheet shows as text. An apostrophe keeps it from being run as a formula. Semicolons and tabs are
+/// quoted as commas are, because some spreadsheets split cells at them.
+fn text_cell(text: &str) -> String {
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']);
+    let text = if is_formula { format!("'{text}") } else { text.to_owned() };
+    if text.contains([',', ';', '\t', '"', '\n', '\r']) { format!("\"{}\"", text.replace('"', "\"\"")) } else { text }
 }
 
 /// C's `%.4g`.
@@ -83,6 +87,12 @@ mod tests {
     fn numbers_are_spelled_as_printf_does() {
         let spelled = [0.0, 0.00001234, 0.0001, 1.5, 12.3456, 1000.0, 9999.6, 123456.0].map(four_digits);
         assert_eq!(spelled, ["0", "1.234e-05", "0.0001", "1.5", "12.35", "1000", "1e+04", "1.235e+05"]);
+    }
+
+    #[test]
+    fn no_name_becomes_a_formula() {
+        let cells = ["=cmd|x.hlo", "+a", "-a", "@a", " =a", "\ta", "a;=b", "a-b=c"].map(text_cell);
+        assert_eq!(cells, ["'=cmd|x.hlo", "'+a", "'-a", "'@a", "' =a", "\"'\ta\"", "\"a;=b\"", "a-b=c"]);
     }
 
     #[test]

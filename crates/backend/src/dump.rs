@@ -1,5 +1,6 @@
 //! The files of `--xla_dump_to`.
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use cpu_runtime::program::Slice;
@@ -29,12 +30,8 @@ impl Dump {
     pub fn write(&self, suffix: &str, text: impl FnOnce() -> String) -> Result<(), CompileError> {
         let Some((dir, prefix)) = &self.place else { return Ok(()) };
         let path = dir.join(format!("{prefix}.{suffix}"));
-        let write = || {
-            let mut file = tempfile::NamedTempFile::new_in(dir)?;
-            std::io::Write::write_all(&mut file, text().as_bytes())?;
-            file.persist(&path).map(drop).map_err(|error| error.error)
-        };
-        write().map_err(|cause| CompileError::Dump { path: path.clone(), cause })
+        let written = whole_file::write(&path, whole_file::SHARED, |file| file.write_all(text().as_bytes()));
+        written.map_err(|cause| CompileError::Dump { path: path.clone(), cause })
     }
 }
 

@@ -1,6 +1,5 @@
 //! `helio compile`.
 
-use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -67,6 +66,6 @@ pub(crate) fn compile(flags: &Flags) -> Result<()> {
     preparation.stage("write", || output::write_file(&flags.output_file, |file| Ok(compiled.write_to(file)?)))?;
     let identity = Identity::of_executable(&compiled);
     // Standard output may be the executable.
-    identity.write(&mut io::stderr().lock())?;
+    identity.write(&mut output::stderr())?;
     flags.report.iter().try_for_each(|path| report::write_file(path, &preparation.to_json(&identity)))
 }

@@ -1,7 +1,7 @@
 //! `helio diff`.
 
 use std::fs;
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -10,6 +10,7 @@ use helio::Compiled;
 use helio::runner::ValueHashes;
 
 use crate::input::{self, Input};
+use crate::output;
 
 #[derive(Args)]
 pub(crate) struct Flags {
@@ -29,7 +30,7 @@ pub(crate) fn diff(flags: &Flags) -> Result<()> {
         _ => bail!("one file is an executable, and the other holds value hashes"),
     };
     let text = if lines.is_empty() { format!("the {what} are the same") } else { lines.join("\n") };
-    Ok(writeln!(io::stdout(), "{text}")?)
+    Ok(writeln!(output::stdout(), "{text}")?)
 }
 
 fn read(path: &Path) -> Result<Compared> {

@@ -1,6 +1,6 @@
 //! `helio inspect`.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -9,6 +9,7 @@ use helio::{ArrayShape, Call, Client, Compiled, Device, ErrorKind, Platform};
 use serde_json::{Map, Value, json};
 
 use crate::input::{self, Input};
+use crate::output;
 use crate::report::Identity;
 
 #[derive(Args)]
@@ -42,7 +43,7 @@ pub(crate) fn inspect(flags: &Flags) -> Result<()> {
     facts.push(("num_partitions", signature.num_partitions().into()));
     let names = |shapes: &[ArrayShape]| shapes.iter().map(ToString::to_string).collect::<Vec<_>>();
     let (parameters, results) = (names(signature.parameters()), names(signature.results()));
-    let mut out = io::stdout().lock();
+    let mut out = output::stdout();
     if flags.json {
         let mut description = identity.to_json();
         for (key, value) in facts.into_iter().chain([("parameters", parameters.into()), ("results", results.into())]) {

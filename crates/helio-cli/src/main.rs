@@ -82,7 +82,7 @@ fn main() -> ExitCode {
         Command::Inspect(flags) => inspect::inspect(&flags),
         Command::Diff(flags) => diff::diff(&flags),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome.and_then(|()| output::finish()) else { return ExitCode::SUCCESS };
     note(format_args!("{error:#}"));
     ExitCode::FAILURE
 }

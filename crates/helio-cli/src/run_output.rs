@@ -91,7 +91,7 @@ impl OutputFlags {
     /// The line with which XLA's runner starts each file. With --outputs, standard output may be the results.
     pub(crate) fn announce(&self, verb: &str, path: &Path, rank: usize) -> io::Result<()> {
         if self.profile_execution || (rank == 0 && self.outputs.is_none()) {
-            writeln!(io::stdout(), "\n** {verb} {} **", path.display())?;
+            writeln!(output::stdout(), "\n** {verb} {} **", path.display())?;
         }
         Ok(())
     }
@@ -107,7 +107,7 @@ impl OutputFlags {
         if self.profile_execution {
             for (repeat, time) in outcome.run_times().iter().enumerate() {
                 let (file, nanoseconds) = (path.display(), time.as_nanos());
-                writeln!(io::stdout(), "## Execution time, file={file} repeat={repeat} duration={nanoseconds}ns")?;
+                writeln!(output::stdout(), "## Execution time, file={file} repeat={repeat} duration={nanoseconds}ns")?;
             }
         }
         if self.log_output {
@@ -126,12 +126,12 @@ impl OutputFlags {
         if let (Some(path), Some(results)) = (&self.outputs, results) {
             output::write_file(path, |file| arrays::write_npz(file, results))?;
             if preparation.was_serialized {
-                identity.write(&mut io::stderr().lock())?;
+                identity.write(&mut output::stderr())?;
             }
-            write_profile(&mut io::stderr().lock(), outcome)?;
+            write_profile(&mut output::stderr(), outcome)?;
         } else {
             let mut out: Box<dyn Write> =
-                if self.profile_execution { Box::new(io::stderr().lock()) } else { Box::new(io::stdout().lock()) };
+                if self.profile_execution { Box::new(output::stderr()) } else { Box::new(output::stdout()) };
             identity.write(&mut out)?;
             preparation.write(&mut out)?;
             summary::write(&mut out, &run_ms, results.unwrap_or_default())?;

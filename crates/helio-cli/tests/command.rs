@@ -3,7 +3,7 @@ mod launched;
 
 use std::fs;
 use std::io::{Cursor, Read, Write};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use helio::{Buffer, Module};
 use serde_json::Value;
@@ -228,6 +228,27 @@ fn prints_and_appends_times_as_xla_does() {
     assert_eq!((lines.len(), lines[0]), (3, "Datetime,a.hlo,m.hlo"));
     assert!(lines[2].find(", ") == Some(19) && lines[2].matches("ms").count() == 2, "{table}");
     assert!(!folder.helio("run m.hlo --run=false", 0, "\n** Compiling m.hlo **\n").contains("result"));
+}
+
+#[test]
+fn files_are_written_whatever_becomes_of_the_standard_streams() {
+    let closed_pipe = || Stdio::from(std::io::pipe().unwrap().1);
+    let full_disk = || Stdio::from(fs::File::create("/dev/full").unwrap());
+    let cases: [(&dyn Fn() -> Stdio, &str, i32); 4] = [
+        (&closed_pipe, "--profile_execution --append_profile_to_csv_file=times", 0),
+        (&closed_pipe, "--log_output", 0),
+        (&closed_pipe, "--outputs=/dev/stdout", 1),
+        (&full_disk, "--num_repeats=2", 1),
+    ];
+    for (stream, flags, status) in cases {
+        let folder = Folder::with(&[]);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_helio"));
+        command.args(["run", "m.hlo", "--device_type=interpreter", "--report=r.json"]).args(flags.split(' '));
+        let outcome = command.current_dir(&folder.0).stdout(stream()).stderr(stream()).status().unwrap();
+        assert_eq!(outcome.code(), Some(status), "{flags}");
+        assert!(folder.json("r.json")["results_fingerprint"].is_string());
+        assert_eq!(folder.0.path().join("times.csv").exists(), flags.contains("csv"));
+    }
 }
 
 #[test]
