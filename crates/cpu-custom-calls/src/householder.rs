@@ -166,7 +166,8 @@ pub(crate) fn apply<T: Scalar>(
             Side::Left => matrix.rb_mut().get_mut(first.., ..),
             Side::Right => matrix.rb_mut().get_mut(.., first..),
         };
-        let (tail, tau) = (&column(reflectors, 0)[1..], if form == Form::Adjoint { taus[0].conjugated() } else { taus[0] });
+        let (tail, tau) =
+            (&column(reflectors, 0)[1..], if form == Form::Adjoint { taus[0].conjugated() } else { taus[0] });
         match (taus.len(), side) {
             (1, Side::Left) => reflect_left(tail, tau, part, workers)?,
             (1, Side::Right) => reflect_right(tail, tau, part, &mut sum),

@@ -1,8 +1,8 @@
 //! LU factorization with LAPACK's choice of pivots.
 
 use executable::{CallSite, Workers};
-use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::MatMut;
+use faer::reborrow::{Reborrow, ReborrowMut};
 use hlo_ir::ElementType;
 
 use crate::Result;

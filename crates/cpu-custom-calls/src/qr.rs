@@ -62,7 +62,8 @@ pub(crate) fn orgqr<T: Scalar>(site: &CallSite) -> Result<Handler> {
 }
 
 pub(crate) fn ormqr<T: Scalar>(site: &CallSite) -> Result<Handler> {
-    let (batch, stored, steps) = (Batch::of_operand(site, 2)?, Batch::of_operand(site, 0)?.columns, reflector_count(site)?);
+    let (batch, stored, steps) =
+        (Batch::of_operand(site, 2)?, Batch::of_operand(site, 0)?.columns, reflector_count(site)?);
     let (rows, columns) = (batch.rows, batch.columns);
     let (side, order) = if site.attributes().bool("left")? { (Side::Left, rows) } else { (Side::Right, columns) };
     let form = if site.attributes().bool("transpose")? { Form::Adjoint } else { Form::Plain };

@@ -91,7 +91,9 @@ fn check_offsets<I: Element + Into<i64>>(offsets: &[I], stored: usize) -> Result
     let mut previous = 0;
     for (row, offset) in offsets.iter().map(|&offset| offset.into()).enumerate() {
         if !(previous..=stored as i64).contains(&offset) {
-            return Err(format!("operand 1: the offset of row {row} is {offset}, expected {previous} to {stored}").into());
+            return Err(
+                format!("operand 1: the offset of row {row} is {offset}, expected {previous} to {stored}").into()
+            );
         }
         previous = offset;
     }

@@ -88,7 +88,11 @@ fn solve_by_halves<T: Scalar>(
 }
 
 /// Forward substitution. Many sides are first transposed, so that each step is a vector operation across them.
-fn substitute<T: Scalar>(Factor(triangle, conjugation): Factor<'_, T>, diagonal: Diagonal, sides: MatMut<'_, T>) -> Result {
+fn substitute<T: Scalar>(
+    Factor(triangle, conjugation): Factor<'_, T>,
+    diagonal: Diagonal,
+    sides: MatMut<'_, T>,
+) -> Result {
     let (order, count) = sides.shape();
     let element = |row, column| {
         let stored: T = triangle[(row, column)];

@@ -113,7 +113,8 @@ fn pass<T: Scalar, S: Simd, const N: usize, const DOTS: bool, const SUM: bool>(
     let length = if DOTS { x.len() } else { y.len() };
     let (x_vectors, x_rest) = T::vectors::<S>(if DOTS { x } else { &[] });
     let (y_vectors, y_rest) = T::vectors_mut::<S>(if SUM { &mut y[..length] } else { &mut [] });
-    let (vector_count, rest_count) = if DOTS { (x_vectors.len(), x_rest.len()) } else { (y_vectors.len(), y_rest.len()) };
+    let (vector_count, rest_count) =
+        if DOTS { (x_vectors.len(), x_rest.len()) } else { (y_vectors.len(), y_rest.len()) };
     let mut parts = [T::vectors::<S>(&columns[0][..length]); N];
     for k in 1..N {
         parts[k] = T::vectors::<S>(&columns[k][..length]);

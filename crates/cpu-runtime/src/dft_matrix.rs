@@ -43,7 +43,9 @@ fn row_lengths(fft_type: FftType, length: usize) -> (usize, usize) {
 impl<T: Real> DftMatrix<T> {
     /// Whether the product is faster than rustfft. The limits are where their times cross with AVX2.
     pub(crate) fn pays(fft_type: FftType, length: usize, rows: usize) -> bool {
-        if let Ok(v) = std::env::var("DFT") { return v == "1"; }
+        if let Ok(v) = std::env::var("DFT") {
+            return v == "1";
+        }
         let (inputs, outputs) = row_lengths(fft_type, length);
         rows >= MIN_ROWS && inputs.saturating_mul(outputs).saturating_mul(size_of::<T>()) <= 10_000
     }

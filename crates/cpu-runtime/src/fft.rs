@@ -159,7 +159,9 @@ impl<T: Real> FftStep<T> {
                     });
                     plan.process_with_scratch(lines, scratch);
                     // SAFETY: as for the reads.
-                    for_each_point(block, length, stride, |gathered, spread| unsafe { *to.at(spread) = lines[gathered] });
+                    for_each_point(block, length, stride, |gathered, spread| unsafe {
+                        *to.at(spread) = lines[gathered]
+                    });
                 }
             });
             (from, stride) = (to, stride * length);
@@ -235,7 +237,8 @@ impl<T: Real> Routine for FftStep<T> {
             LastDimension::FromReal(plan) => self.spectrum_length + plan.get_scratch_len(),
             LastDimension::ToReal(plan) => self.spectrum_length + plan.get_scratch_len(),
         };
-        let others = self.others.iter().map(|plan| plan.len() * lines_per_block(plan.len()) + plan.get_inplace_scratch_len());
+        let others =
+            self.others.iter().map(|plan| plan.len() * lines_per_block(plan.len()) + plan.get_inplace_scratch_len());
         let per_thread = others.fold(last, usize::max);
         let shared = if self.ends_with_rows() { self.rows * self.spectrum_length } else { 0 };
         ScratchSize { per_thread: per_thread * size_of::<Complex<T>>(), shared: shared * size_of::<Complex<T>>() }

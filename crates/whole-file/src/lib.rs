@@ -149,6 +149,9 @@ mod tests {
             Err(io::Error::other("stopped"))
         });
         assert_eq!(outcome.unwrap_err().to_string(), "stopped");
-        assert_eq!((names(folder.path()), fs::read_to_string(&path).unwrap()), (vec!["a".to_owned()], "old".to_owned()));
+        assert_eq!(
+            (names(folder.path()), fs::read_to_string(&path).unwrap()),
+            (vec!["a".to_owned()], "old".to_owned())
+        );
     }
 }

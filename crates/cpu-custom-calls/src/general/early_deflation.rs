@@ -28,7 +28,12 @@ pub(super) struct Deflation {
 
 impl<T: Scalar> Schur<T> {
     /// Deflates in the last `size` rows of `active`. Nothing changes if the window's own iteration fails.
-    pub(super) fn deflate_early(&mut self, active: &Range<usize>, size: usize, workers: Workers<'_>) -> Result<Deflation> {
+    pub(super) fn deflate_early(
+        &mut self,
+        active: &Range<usize>,
+        size: usize,
+        workers: Workers<'_>,
+    ) -> Result<Deflation> {
         let top = active.end - size;
         let coupling = if top == active.start { T::ZERO } else { self.form[(top, top - 1)] };
         let form = Matrix::copy_of(self.form.block(top..active.end, top..active.end))?;
@@ -45,7 +50,8 @@ impl<T: Scalar> Schur<T> {
         (0..remaining).for_each(|index| bordered[(index + 1, 0)] = coupling * window.vectors[(0, index)].conjugated());
         let mut taus = zeros(remaining)?;
         hessenberg::reduce(bordered.view_mut(), 0..remaining + 1, &mut taus, workers)?;
-        let (reflectors, vectors) = (bordered.block(1..remaining + 1, 0..remaining), window.vectors.block_mut(0..size, 0..remaining));
+        let (reflectors, vectors) =
+            (bordered.block(1..remaining + 1, 0..remaining), window.vectors.block_mut(0..size, 0..remaining));
         householder::apply((reflectors, &taus), Side::Right, Form::Plain, vectors, workers)?;
         for column in usize::from(top == active.start)..=size {
             let rows = size.min(column + 1);
@@ -104,12 +110,15 @@ impl<T: Scalar> Schur<T> {
     fn swap_blocks(&mut self, upper: Range<usize>, lower: Range<usize>) -> Result<bool> {
         let (first, end, height, width) = (upper.start, lower.end, upper.len(), lower.len());
         if (height, width) == (1, 1) {
-            let (a, c, b) = (self.form[(first, first)], self.form[(first, first + 1)], self.form[(first + 1, first + 1)]);
+            let (a, c, b) =
+                (self.form[(first, first)], self.form[(first, first + 1)], self.form[(first + 1, first + 1)]);
             self.transform(Reflector::new(first, &mut [c, b - a]), first..end);
-            (self.form[(first, first)], self.form[(first + 1, first)], self.form[(first + 1, first + 1)]) = (b, T::ZERO, a);
+            (self.form[(first, first)], self.form[(first + 1, first)], self.form[(first + 1, first + 1)]) =
+                (b, T::ZERO, a);
             return Ok(true);
         }
-        let mut trial = Matrix::from_fn(end - first, end - first, |row, column| self.form[(first + row, first + column)])?;
+        let mut trial =
+            Matrix::from_fn(end - first, end - first, |row, column| self.form[(first + row, first + column)])?;
         let rounding = (T::EPSILON * largest_part(&trial.elements)).max(negligible::<T>());
         let mut basis = match height * width {
             2 => invariant_subspace::<T, 2>(&trial, height, rounding)?,
@@ -117,7 +126,8 @@ impl<T: Scalar> Schur<T> {
         };
         let mut reflectors = [None; 2];
         for (index, slot) in reflectors.iter_mut().enumerate().take(width) {
-            let reflector = *slot.insert(Reflector::new(first + index, &mut basis.column_mut(index)[index..=index + height]));
+            let reflector =
+                *slot.insert(Reflector::new(first + index, &mut basis.column_mut(index)[index..=index + height]));
             reflector.relative_to(first).apply_left(&mut basis, index + 1..width);
             reflector.relative_to(first).apply_left(&mut trial, 0..end - first);
             reflector.relative_to(first).apply_right(&mut trial, 0..end - first);
@@ -140,7 +150,11 @@ impl<T: Scalar> Schur<T> {
 }
 
 /// A multiple of `[-X; I]`, for two blocks of which the first has `height` rows. X has `N` elements.
-fn invariant_subspace<T: Scalar, const N: usize>(blocks: &Matrix<T>, height: usize, min_pivot: f64) -> Result<Matrix<T>> {
+fn invariant_subspace<T: Scalar, const N: usize>(
+    blocks: &Matrix<T>,
+    height: usize,
+    min_pivot: f64,
+) -> Result<Matrix<T>> {
     let (width, element) = (blocks.rows - height, |row, column| blocks[(row, column)].widen());
     let places: [_; N] = array::from_fn(|index| (index % height, index / height));
     let system = places.map(|(row, column)| {

@@ -60,7 +60,9 @@ pub(super) fn store<T: Scalar>(
 /// An element of a vector that takes one column, or two if it is packed.
 #[inline]
 fn element<T: Scalar>(parts: &[T], order: usize, row: usize) -> c64 {
-    parts.get(order + row).map_or(parts[row].widen(), |imaginary| c64::new(parts[row].real_part(), imaginary.real_part()))
+    parts
+        .get(order + row)
+        .map_or(parts[row].widen(), |imaginary| c64::new(parts[row].real_part(), imaginary.real_part()))
 }
 
 #[inline]

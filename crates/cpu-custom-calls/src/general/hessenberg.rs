@@ -88,13 +88,20 @@ fn reduce_panel<T: Scalar>(matrix: MatMut<'_, T>, taus: &mut [T], start: usize, 
         add_product(next, -*tau, earlier, &overlaps);
         block.extend_triangle(*tau, &overlaps[..step]);
     }
-    let (rest, vectors) = (below.rb_mut().get_mut(.., width..length + 1), block.vectors.block(width - 1..length, 0..width));
+    let (rest, vectors) =
+        (below.rb_mut().get_mut(.., width..length + 1), block.vectors.block(width - 1..length, 0..width));
     multiply(rest, Update::Subtract, plain(y.view()), adjoint(vectors), workers)?;
     block.apply(Side::Right, Form::Plain, above.get_mut(.., 1..length + 1), workers)?;
     block.apply(Side::Left, Form::Adjoint, below.get_mut(.., width..), workers)
 }
 
-fn add_product_in_parallel<T: Scalar>(y: &mut [T], factor: T, matrix: MatRef<'_, T>, x: &[T], workers: Workers<'_>) -> Result {
+fn add_product_in_parallel<T: Scalar>(
+    y: &mut [T],
+    factor: T,
+    matrix: MatRef<'_, T>,
+    x: &[T],
+    workers: Workers<'_>,
+) -> Result {
     let (rows, columns) = matrix.shape();
     let tasks = pass_task_count::<T>(rows * columns);
     let (width, mut partials) = (columns.div_ceil(tasks), Matrix::zeros(rows, tasks)?);

@@ -31,10 +31,14 @@ pub(crate) fn gehrd<T: Scalar>(site: &CallSite) -> Result<Handler> {
     let batch = Batch::of_operand(site, 0)?;
     let order = batch.rows;
     let (low, high): (usize, usize) = (site.attributes().integer("low")?, site.attributes().integer("high")?);
-    let results = [batch.shape(T::TYPE, &[order, order]), batch.shape(T::TYPE, &[order.saturating_sub(1)]), batch.info()];
+    let results =
+        [batch.shape(T::TYPE, &[order, order]), batch.shape(T::TYPE, &[order.saturating_sub(1)]), batch.info()];
     expect_shapes(site, &results[..1], &results)?;
     if !(1..=order.max(1)).contains(&low) || !(low.min(order)..=order).contains(&high) {
-        return Err(format!("attributes \"low\" and \"high\" are {low} and {high}, expected 1 <= low <= high <= {order}").into());
+        return Err(format!(
+            "attributes \"low\" and \"high\" are {low} and {high}, expected 1 <= low <= high <= {order}"
+        )
+        .into());
     }
     Ok(Box::new(move |call| {
         let arrays = (call.result_from_operand::<T>(0, 0)?, call.result::<T>(1)?);
@@ -71,7 +75,11 @@ pub(crate) fn gees<T: Scalar>(site: &CallSite) -> Result<Handler> {
             matrix.iter_mut().zip(&schur.form.elements).for_each(|(to, from)| *to = from.scaled(unscale));
             vectors.fill(T::ZERO);
             for (index, vector) in vectors.chunks_mut(order.max(1)).enumerate() {
-                balance.origins.iter().zip(schur.vectors.column(index)).for_each(|(&row, &element)| vector[row] = element);
+                balance
+                    .origins
+                    .iter()
+                    .zip(schur.vectors.column(index))
+                    .for_each(|(&row, &element)| vector[row] = element);
             }
             Ok(())
         })
@@ -94,11 +102,14 @@ pub(crate) fn geev<T: Scalar>(site: &CallSite) -> Result<Handler> {
         let work = batch.factorization_work().saturating_mul(SCHUR_WORK);
         for_each_matrix(call.workers(), batch.count, work, arrays, |(matrix, values, left, right, info), workers| {
             let wanted = if wants.contains(&true) { Wanted::Vectors } else { Wanted::Values };
-            let outcome = decompose(view(matrix, order, order), wanted, Balance::permute_and_scale, values, info, workers)?;
+            let outcome =
+                decompose(view(matrix, order, order), wanted, Balance::permute_and_scale, values, info, workers)?;
             for ((vectors, side), is_wanted) in [(left, Side::Left), (right, Side::Right)].into_iter().zip(wants) {
                 match &outcome {
                     None => fill_with_nan(vectors),
-                    Some((schur, balance, _)) if is_wanted => eigenvectors::store(vectors, side, schur, balance, workers)?,
+                    Some((schur, balance, _)) if is_wanted => {
+                        eigenvectors::store(vectors, side, schur, balance, workers)?
+                    }
                     Some(_) => vectors.fill(Scalar::of_real(0.0)),
                 }
             }

@@ -130,7 +130,8 @@ impl<T: Scalar> Schur<T> {
 
     /// A conjugate pair at about the distance of the subdiagonal from the diagonal element of `row`.
     fn exceptional_shifts(&self, row: usize) -> [c64; 2] {
-        let radius = self.form[(row, row - 1)].size() + if row >= 2 { self.form[(row - 1, row - 2)].size() } else { 0.0 };
+        let radius =
+            self.form[(row, row - 1)].size() + if row >= 2 { self.form[(row - 1, row - 2)].size() } else { 0.0 };
         [0.66, -0.66].map(|imaginary| self.form[(row, row)].widen() + c64::new(0.75, imaginary) * radius)
     }
 
@@ -205,7 +206,8 @@ impl<T: Scalar> Schur<T> {
             let (double, _) = Rotation::zeroing(b + c, d - a);
             let cos = double.cos.midpoint(1.0).sqrt();
             self.rotate(first, Rotation { cos, sin: double.sin / (2.0 * cos) });
-            (self.form[(first, first)], self.form[(last, last)]) = (T::of_real(a.midpoint(d)), T::of_real(a.midpoint(d)));
+            (self.form[(first, first)], self.form[(last, last)]) =
+                (T::of_real(a.midpoint(d)), T::of_real(a.midpoint(d)));
             return true;
         }
         let root = match has_opposite_signs {
@@ -217,7 +219,12 @@ impl<T: Scalar> Schur<T> {
         let (Rotation { cos, sin }, sign) = (Rotation::zeroing(offset, c).0, offset.signum());
         self.rotate(first, Rotation { cos: cos * sign, sin: sin * sign });
         let other = if offset == 0.0 { d } else { d - b / offset * c };
-        for (place, value) in [(first, first), (first, last), (last, first), (last, last)].into_iter().zip([d + offset, b - c, 0.0, other]) {
+        for (place, value) in [(first, first), (first, last), (last, first), (last, last)].into_iter().zip([
+            d + offset,
+            b - c,
+            0.0,
+            other,
+        ]) {
             self.form[place] = T::of_real(value);
         }
         true

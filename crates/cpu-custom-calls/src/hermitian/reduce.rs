@@ -21,7 +21,7 @@ const PANEL_COLUMNS: usize = 16;
 /// Touches only the lower triangle. Leaves the two diagonals in it, and the reflectors below them.
 pub(super) fn to_tridiagonal<T: Scalar>(mut matrix: MatMut<'_, T>, taus: &mut [T], workers: Workers<'_>) -> Result {
     let order = matrix.nrows();
-    let mut pending = Matrix::zeros(order, 2 * PANEL_COLUMNS.min(order))?;
+    let mut pending = Matrix::<T>::zeros(order, 2 * PANEL_COLUMNS.min(order))?;
     let mut weights = [T::ZERO; 2 * PANEL_COLUMNS];
     for step in 0..order {
         let used = 2 * (step % PANEL_COLUMNS);

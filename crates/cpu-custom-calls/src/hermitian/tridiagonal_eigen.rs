@@ -97,7 +97,8 @@ fn iterate(main: &mut [f64], off: &mut [f64], vectors: &mut Matrix<f64>, epsilon
 fn sweep(main: &mut [f64], off: &mut [f64], mut rotate: impl FnMut(usize, Rotation)) {
     let last = off.len();
     let half_gap = (main[last - 1] - main[last]) / 2.0;
-    let shift = main[last] - off[last - 1] * (off[last - 1] / (half_gap + Rotation::zeroing(half_gap, off[last - 1]).1));
+    let shift =
+        main[last] - off[last - 1] * (off[last - 1] / (half_gap + Rotation::zeroing(half_gap, off[last - 1]).1));
     // `pivot` is the element into which the next rotation folds the bulge, and `moved` is what the last rotation has
     // moved from the next diagonal element to the one before it.
     let (mut pivot, mut moved, mut previous) = (main[0] - shift, 0.0, Rotation { cos: 1.0, sin: 1.0 });

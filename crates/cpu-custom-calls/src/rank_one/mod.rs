@@ -52,7 +52,8 @@ pub(crate) fn solve_halves<H: Send>(
     solve: impl Fn(H, Workers<'_>) -> Result<bool> + Sync,
 ) -> Result<bool> {
     let mut converged = [false; 2];
-    let (outer, inner) = if order <= MAX_FORKED_ORDER { (workers, Workers::default()) } else { (Workers::default(), workers) };
+    let (outer, inner) =
+        if order <= MAX_FORKED_ORDER { (workers, Workers::default()) } else { (Workers::default(), workers) };
     for_each(outer, halves.into_iter().zip(&mut converged), |(half, converged)| {
         *converged = solve(half, inner)?;
         Ok(())
@@ -87,8 +88,9 @@ impl<P: Scalar> Halves<'_, P> {
 
     pub(crate) fn merge(mut self, workers: Workers<'_>) -> Result {
         let (spectrum, factor) = (self.spectrum(), self.normalize());
-        let mut supports: Vec<_> =
-            (0..self.values.len()).map(|index| if index < self.split { Support::Top } else { Support::Bottom }).collect();
+        let mut supports: Vec<_> = (0..self.values.len())
+            .map(|index| if index < self.split { Support::Top } else { Support::Bottom })
+            .collect();
         let (kept, deflated) = self.deflate(&mut supports);
         let pick = |from: &[f64], indices: &[usize]| -> Vec<f64> { indices.iter().map(|&index| from[index]).collect() };
         let (values, z) = (pick(self.values, &kept), pick(&self.z, &kept));
@@ -107,7 +109,8 @@ impl<P: Scalar> Halves<'_, P> {
         let (values, z) = (pick(&values, &grouped), pick(&equation.exact_z(&roots), &grouped));
         let [right, left] = small_vectors(spectrum, [&values, &z], &roots, group, workers)?;
         let sources: Vec<_> = grouped.iter().map(|&position| kept[position]).chain(deflated.iter().copied()).collect();
-        let bounds = [Support::Both, Support::Bottom].map(|end| sources[..count].partition_point(|&i| supports[i] < end));
+        let bounds =
+            [Support::Both, Support::Bottom].map(|end| sources[..count].partition_point(|&i| supports[i] < end));
         change_basis(self.right, self.split, &sources, bounds, &right, workers)?;
         if let Some(basis) = self.left {
             change_basis(basis, self.split, &sources, bounds, &left, workers)?;
@@ -143,7 +146,8 @@ impl<P: Scalar> Halves<'_, P> {
         for index in ascending(self.values).into_iter().filter(|&index| Some(index) != z_row) {
             if weight * self.z[index].abs() <= tolerance {
                 deflated.push(index);
-            } else if let Some(&near) = kept.last().filter(|&&near| self.values[index] - self.values[near] <= tolerance) {
+            } else if let Some(&near) = kept.last().filter(|&&near| self.values[index] - self.values[near] <= tolerance)
+            {
                 let rotation;
                 (rotation, self.z[near]) = Rotation::zeroing(self.z[near], self.z[index]);
                 rotation.apply_to_view(self.right.rb_mut(), near, index);

@@ -51,7 +51,8 @@ impl Equation<'_> {
     pub(super) fn root(&self, index: usize) -> Root {
         let left = self.values[index];
         let right = self.values.get(index + 1).copied();
-        let width = right.map_or_else(|| 2.0 * self.z.iter().map(|z| z * z).sum::<f64>(), |r| self.spectrum.gap(r, left));
+        let width =
+            right.map_or_else(|| 2.0 * self.z.iter().map(|z| z * z).sum::<f64>(), |r| self.spectrum.gap(r, left));
         let mut root = Root { origin: left, offset: width / 2.0 };
         let (mut low, mut high) = (0.0, width);
         for iteration in 0..MAX_ITERATIONS {

@@ -115,7 +115,11 @@ fn iterate(main: &mut [f64], off: &mut [f64], vectors: &mut [Matrix<f64>; 2], to
             // Reversing a bidiagonal matrix also transposes it, so the sides change places.
             let rotate = |index: usize, rotations: [Rotation; 2]| {
                 for (side, rotation) in rotations.into_iter().enumerate() {
-                    orientation.rotate(rotation, &mut vectors[side ^ usize::from(orientation.is_reversed)], low + index);
+                    orientation.rotate(
+                        rotation,
+                        &mut vectors[side ^ usize::from(orientation.is_reversed)],
+                        low + index,
+                    );
                 }
             };
             // The rounding errors of a shift would swamp a singular value that is far below the largest.
@@ -190,7 +194,8 @@ fn sweep_with_shift(main: &mut [f64], off: &mut [f64], mut rotate: impl FnMut(us
         if index > 0 {
             off[index - 1] = length;
         }
-        let ((diagonal, above), (below, next)) = (right.apply(main[index], off[index]), right.apply(0.0, main[index + 1]));
+        let ((diagonal, above), (below, next)) =
+            (right.apply(main[index], off[index]), right.apply(0.0, main[index + 1]));
         let left;
         (left, main[index]) = Rotation::zeroing(diagonal, below);
         (pivot, main[index + 1]) = left.apply(above, next);

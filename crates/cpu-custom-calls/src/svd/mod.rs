@@ -21,7 +21,8 @@ pub(crate) fn gesdd<T: Scalar>(site: &CallSite) -> Result<Handler> {
     let (u_columns, v_columns) = if mode == 'A' { (rows, columns) } else { (rank, rank) };
     let matrix = |rows, columns| batch.shape(T::TYPE, &[rows, columns]);
     let values = batch.shape(T::Part::TYPE, &[rank]);
-    let mut results = [matrix(rows, columns), values, matrix(rows, u_columns), matrix(v_columns, columns), batch.info()];
+    let mut results =
+        [matrix(rows, columns), values, matrix(rows, u_columns), matrix(v_columns, columns), batch.info()];
     let is_used = [is_wide, !is_wide].map(|in_mode_o| mode != 'N' && (mode != 'O' || in_mode_o));
     for (position, _) in [2, 3].into_iter().zip(is_used).filter(|(_, is_used)| !is_used) {
         // JAX leaves room for vectors that it does not ask for.
@@ -36,7 +37,8 @@ pub(crate) fn gesdd<T: Scalar>(site: &CallSite) -> Result<Handler> {
         for (vectors, _) in [&mut us, &mut vts].into_iter().zip(is_used).filter(|(_, is_used)| !is_used) {
             std::mem::take(vectors).fill(T::ZERO);
         }
-        let arrays = (call.result_from_operand::<T>(0, 0)?, call.result::<T::Part>(1)?, us, vts, call.result::<i32>(4)?);
+        let arrays =
+            (call.result_from_operand::<T>(0, 0)?, call.result::<T::Part>(1)?, us, vts, call.result::<i32>(4)?);
         let work = batch.factorization_work().saturating_mul(16);
         for_each_matrix(call.workers(), batch.count, work, arrays, |(matrix, values, u, vt, info), workers| {
             // If `A^T = L S R^H`, then `A = conj(R) S L^T`.
@@ -77,7 +79,11 @@ struct Svd<T> {
 
 /// Decomposes a matrix with at least as many rows as columns, unless the iteration fails. Without a number of left
 /// vectors, it computes no vectors at all.
-fn decompose<T: Scalar>(mut tall: Matrix<T>, left_columns: Option<usize>, workers: Workers<'_>) -> Result<Option<Svd<T>>> {
+fn decompose<T: Scalar>(
+    mut tall: Matrix<T>,
+    left_columns: Option<usize>,
+    workers: Workers<'_>,
+) -> Result<Option<Svd<T>>> {
     let (rows, order) = (tall.rows, tall.columns);
     if order == 0 {
         let left = Matrix::identity(rows, left_columns.unwrap_or(0))?;
@@ -87,7 +93,8 @@ fn decompose<T: Scalar>(mut tall: Matrix<T>, left_columns: Option<usize>, worker
     // QR factorization is nearly all matrix products, so it is the cheaper way to be rid of many rows.
     let svd = if rows >= 2 * order {
         qr::factor(tall.view_mut(), &mut taus, workers)?;
-        let triangle = Matrix::from_fn(order, order, |row, column| if row <= column { tall[(row, column)] } else { T::ZERO })?;
+        let triangle =
+            Matrix::from_fn(order, order, |row, column| if row <= column { tall[(row, column)] } else { T::ZERO })?;
         decompose(triangle, left_columns.map(|_| order), workers)?
     } else {
         decompose_bidiagonal(&mut tall, &mut taus, left_columns.is_some(), workers)?
@@ -128,7 +135,8 @@ fn decompose_bidiagonal<T: Scalar>(
     let values = sorted.iter().map(|&index| -main[index]).collect();
     let mut svd = Svd { values, left: in_order(&left)?, right: in_order(&right)? };
     if has_vectors {
-        let (reflectors, vectors) = ((right_reflectors.view(), &right_taus[..]), svd.right.block_mut(1..order, 0..order));
+        let (reflectors, vectors) =
+            ((right_reflectors.view(), &right_taus[..]), svd.right.block_mut(1..order, 0..order));
         householder::apply(reflectors, Side::Left, Form::Plain, vectors, workers)?;
     }
     Ok(Some(svd))

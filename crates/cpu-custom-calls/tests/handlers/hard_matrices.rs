@@ -34,7 +34,20 @@ pub(crate) enum Kind {
 
 const KINDS: [Kind; 12] = {
     use Kind::*;
-    [Dense, NearIdentity, Clustered, GradedSpectrum, GradedDown, GradedUp, Unbalanced, LowRank, Ones, Sparse, Cycle, Glued]
+    [
+        Dense,
+        NearIdentity,
+        Clustered,
+        GradedSpectrum,
+        GradedDown,
+        GradedUp,
+        Unbalanced,
+        LowRank,
+        Ones,
+        Sparse,
+        Cycle,
+        Glued,
+    ]
 };
 
 /// The smaller side of each shape is below, between or beyond the orders at which the routines change method.

@@ -215,10 +215,13 @@ fn perturbed_tridiagonal_solves_survive_singular_systems() {
         for m in [1, 2, 7] {
             let (a, b) = (Matrix::random(t, m + 1, m + 1), Matrix::random(t, m, 3));
             let band = |offset: usize| Matrix::new(m, 1, |i, _| a.at(i, (i + offset).saturating_sub(1)));
-            a.part(m, m, |i, j| i.abs_diff(j) <= 1).times(&solve([&band(0), &band(1), &band(2)], &b)).assert_near(&b, t);
+            a.part(m, m, |i, j| i.abs_diff(j) <= 1)
+                .times(&solve([&band(0), &band(1), &band(2)], &b))
+                .assert_near(&b, t);
         }
         // The zero pivot becomes epsilon, so the solution is a large multiple of the null vector.
-        let (ones, large) = (Matrix::real(2, &[1.0, 1.0]), if t.real_type() == F32 { 2f64.powi(23) } else { 2f64.powi(52) });
+        let (ones, large) =
+            (Matrix::real(2, &[1.0, 1.0]), if t.real_type() == F32 { 2f64.powi(23) } else { 2f64.powi(52) });
         assert_eq!(solve([&ones; 3], &Matrix::real(2, &[0.0, 1.0])), Matrix::real(2, &[-large, large]));
     }
 }

@@ -6,7 +6,7 @@ use num_complex::Complex64 as C;
 
 use crate::hard_matrices::{Case, Kind, cases, epsilon};
 use crate::support::{Matrix, info, lapack};
-use crate::{geev, gees, gehrd, geqp3, geqrf, getrf, orgqr, potrf, svd, syevd};
+use crate::{gees, geev, gehrd, geqp3, geqrf, getrf, orgqr, potrf, svd, syevd};
 
 fn norm(a: &Matrix) -> f64 {
     a.2.iter().map(C::norm_sqr).sum::<f64>().sqrt()
@@ -52,7 +52,15 @@ impl Case {
     /// The Hermitian matrix with this one's lower triangle, and the input that holds its `uplo` triangle beside rubbish.
     fn hermitian(&self, uplo: char) -> (Matrix, Matrix) {
         let a = &self.matrix;
-        let a = a.map(|i, j, x| if i == j { x.re.into() } else if i > j { x } else { a.at(j, i).conj() });
+        let a = a.map(|i, j, x| {
+            if i == j {
+                x.re.into()
+            } else if i > j {
+                x
+            } else {
+                a.at(j, i).conj()
+            }
+        });
         let input = self.scaled(&a).map(|i, j, x| if is_read(uplo, i, j) { x } else { RUBBISH });
         (a, input)
     }
@@ -88,7 +96,10 @@ fn lu() {
         out[1].2.iter().enumerate().for_each(|(row, pivot)| rows.swap(row, pivot.re as usize - 1));
         let l = out[0].part(m, k, |i, j| i > j).map(|i, j, x| x + f64::from(i == j));
         assert!(l.2.iter().all(|x| x.norm() < 1.5), "{case}");
-        case.assert_near(&l.times(&case.unscaled(&out[0].part(k, n, |i, j| i <= j))), &a.map(|i, j, _| a.at(rows[i], j)));
+        case.assert_near(
+            &l.times(&case.unscaled(&out[0].part(k, n, |i, j| i <= j))),
+            &a.map(|i, j, _| a.at(rows[i], j)),
+        );
         assert!(case.kind != Kind::Dense || info(&out) == 0.0);
     }
 }

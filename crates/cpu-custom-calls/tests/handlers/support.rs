@@ -72,7 +72,8 @@ pub(crate) type Array<'a> = (ElementType, &'a [usize]);
 
 pub(crate) fn buffer((element_type, dims): Array<'_>, elements: &[C]) -> Buffer {
     let mut bytes = Vec::new();
-    for part in elements.iter().flat_map(|x| [x.re, x.im].into_iter().take(1 + usize::from(element_type.is_complex()))) {
+    for part in elements.iter().flat_map(|x| [x.re, x.im].into_iter().take(1 + usize::from(element_type.is_complex())))
+    {
         match element_type {
             S32 => bytes.extend((part as i32).to_le_bytes()),
             S64 => bytes.extend((part as i64).to_le_bytes()),
@@ -125,7 +126,10 @@ pub(crate) fn batched(
     results: &[Array<'_>],
 ) -> Result<Vec<Matrix>, CustomCallError> {
     let buffers = operands.iter().map(|&(element_type, matrix, rank)| {
-        buffer((element_type, &[2, matrix.0, matrix.1][..=rank]), &[&vec![C::ZERO; matrix.2.len()], &matrix.2[..]].concat())
+        buffer(
+            (element_type, &[2, matrix.0, matrix.1][..=rank]),
+            &[&vec![C::ZERO; matrix.2.len()], &matrix.2[..]].concat(),
+        )
     });
     let shapes = results.iter().map(|&(element_type, dims)| ArrayShape::new(element_type, &[&[2], dims].concat()));
     let outputs = call(target, attributes, &buffers.collect::<Vec<_>>(), shapes.collect())?;
