@@ -97,7 +97,7 @@ fn generate(kind: Kind, t: ElementType, m: usize, n: usize, rng: &mut Rng) -> Ma
     let grade = |index: usize| epsilon.powf(index as f64 / order as f64);
     let with_spectrum = |value: &dyn Fn(usize) -> f64| {
         let diagonal = Matrix::identity(order).map(|i, _, x| x * value(i));
-        let mixed = directions.2.chunks(order).fold(diagonal, |a, v| reflect(v, &reflect(v, &a).adjoint()));
+        let mixed = directions.2.chunks(order.max(1)).fold(diagonal, |a, v| reflect(v, &reflect(v, &a).adjoint()));
         mixed.part(m, n, |_, _| true)
     };
     match kind {

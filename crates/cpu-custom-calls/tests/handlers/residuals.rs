@@ -21,9 +21,11 @@ impl Case {
         a.map(|_, _, x| x / self.scale)
     }
 
-    /// The relative error that is allowed. Rounding errors add up like a random walk.
+    /// The relative error that is allowed. Rounding errors add up like a random walk, except that equal elements round
+    /// in the same direction.
     fn tolerance(&self) -> f64 {
-        epsilon(self.t) * (8.0 + 4.0 * (self.matrix.0.max(self.matrix.1) as f64).sqrt())
+        let order = self.matrix.0.max(self.matrix.1) as f64;
+        epsilon(self.t) * (8.0 + 4.0 * order.sqrt() + if self.kind == Kind::Ones { order } else { 0.0 })
     }
 
     #[track_caller]
