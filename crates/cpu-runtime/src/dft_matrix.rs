@@ -43,9 +43,6 @@ fn row_lengths(fft_type: FftType, length: usize) -> (usize, usize) {
 impl<T: Real> DftMatrix<T> {
     /// Whether the product is faster than rustfft. The limits are where their times cross with AVX2.
     pub(crate) fn pays(fft_type: FftType, length: usize, rows: usize) -> bool {
-        if let Ok(v) = std::env::var("DFT") {
-            return v == "1";
-        }
         let (inputs, outputs) = row_lengths(fft_type, length);
         rows >= MIN_ROWS && inputs.saturating_mul(outputs).saturating_mul(size_of::<T>()) <= 10_000
     }
@@ -79,11 +76,25 @@ impl<T: Real> DftMatrix<T> {
     /// Transforms whole rows.
     pub(crate) fn transform(&self, input: &[T], output: &mut [T]) {
         #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx512f") && self.output_length * size_of::<T>() >= 64 {
+            // SAFETY: the CPU has the feature.
+            return unsafe { self.transform_with_avx512(input, output) };
+        }
+        #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
             // SAFETY: the CPU has both features.
             return unsafe { self.transform_with_avx2(input, output) };
         }
         self.transform_with::<{ cfg!(target_arch = "aarch64") }>(input, output);
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx512f")]
+    fn transform_with_avx512(&self, input: &[T], output: &mut [T]) {
+        match size_of::<T>() {
+            4 => self.transform_in_lanes::<true, 16>(input, output),
+            _ => self.transform_in_lanes::<true, 8>(input, output),
+        }
     }
 
     #[cfg(target_arch = "x86_64")]
@@ -117,16 +128,21 @@ impl<T: Real> DftMatrix<T> {
 
     #[inline(always)]
     fn multiply<const FUSED: bool, const ROWS: usize, const LANES: usize>(&self, input: &[T], output: &mut [T]) {
-        let rows: [&[T]; ROWS] = std::array::from_fn(|row| &input[row * self.input_length..][..self.input_length]);
+        // Made in this way, the rows are known to have one length, so that one check of an index serves them all.
+        let mut rows = [&input[..self.input_length]; ROWS];
+        for (number, row) in rows.iter_mut().enumerate() {
+            *row = &input[number * self.input_length..][..self.input_length];
+        }
         for start in (0..self.output_length).step_by(LANES) {
             // The last vector overlaps the one before it, so that it is whole.
             let start = start.min(self.output_length - LANES);
             let mut sums = [[T::zero(); LANES]; ROWS];
             for (position, &index) in self.inputs.iter().enumerate() {
-                let weights = &self.weights[position * self.output_length + start..][..LANES];
+                let weights = &self.weights[position * self.output_length + start..];
+                let weights: [T; LANES] = *weights.first_chunk().expect("the vector ends within the row");
                 for (sums, row) in sums.iter_mut().zip(rows) {
                     let value = row[index];
-                    for (sum, &weight) in sums.iter_mut().zip(weights) {
+                    for (sum, weight) in sums.iter_mut().zip(weights) {
                         *sum = if FUSED { value.mul_add(weight, *sum) } else { value * weight + *sum };
                     }
                 }
