@@ -54,14 +54,17 @@ impl Kernels {
     }
 
     pub(crate) fn intern(&mut self, formula: Formula, calling: Calling) -> FormulaId {
-        let entry = self.formulas.entry((formula, calling));
-        let id = FormulaId(entry.index());
-        entry.or_insert_with_key(|key| Entry {
-            plan: Plan::new(&key.0, calling, self.vectors),
-            launch_count: 0,
-            function: None,
-        });
-        id
+        let key = (formula, calling);
+        if let Some(known) = self.formulas.get_index_of(&key) {
+            return FormulaId(known);
+        }
+        let plan = Plan::new(&key.0, calling, self.vectors);
+        if self.vectors.interleaves
+            && let Some(unrolled) = kernel::register_blocking::unrolled(&key.0, &plan)
+        {
+            return self.intern(unrolled, calling);
+        }
+        FormulaId(self.formulas.insert_full(key, Entry { plan, launch_count: 0, function: None }).0)
     }
 
     pub(crate) fn count_launch(&mut self, id: FormulaId) {

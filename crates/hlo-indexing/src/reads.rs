@@ -14,6 +14,19 @@ pub struct Start {
     pub max: i64,
 }
 
+/// Whether a `concatenate` joins pieces of one shape into many short rows, as stacking the parts of complex numbers does.
+/// On a CPU, one loop then computes all the pieces.
+pub fn interleaves(computation: &Computation, instruction: &Instruction) -> bool {
+    const MAX_ROW_LENGTH: usize = 16;
+    const MIN_ROWS: usize = 64;
+    let Op::Concatenate { dimension } = instruction.op else { return false };
+    let (outer, row) = instruction.array().dims().split_at(dimension);
+    let length = |piece: InstrId| computation[piece].array().dims()[dimension];
+    row.iter().product::<usize>() <= MAX_ROW_LENGTH
+        && outer.iter().product::<usize>() >= MIN_ROWS
+        && instruction.operands.iter().all(|&piece| length(piece) == length(instruction.operands[0]))
+}
+
 /// Whether each element of the result depends only on the same element of each operand, or on a scalar.
 pub fn is_elementwise(op: &Op) -> bool {
     matches!(

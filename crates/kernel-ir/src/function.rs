@@ -187,8 +187,8 @@ pub enum Inst {
     /// The condition may be a scalar when the choices are vectors.
     Select([ValueId; 3]),
     Cast(Cast, ValueId),
-    /// The listed lanes of a vector; a scalar if there is one.
-    Shuffle(ValueId, Box<[u32]>),
+    /// The listed lanes of two vectors, numbered as if they were joined; a scalar, from the first, if there is one.
+    Shuffle([ValueId; 2], Box<[u32]>),
     /// Whether any lane is true.
     Any(ValueId),
     /// The `I32` of the thread of this warp whose number differs in these bits. The whole warp must get here.

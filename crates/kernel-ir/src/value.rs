@@ -158,9 +158,14 @@ impl<'b> Value<'b> {
     }
 
     pub fn shuffle(self, lanes: impl IntoIterator<Item = u32>) -> Self {
+        self.shuffle_with(self, lanes)
+    }
+
+    /// Picks lanes from two vectors of one type. The lanes of `other` are numbered after those of `self`.
+    pub fn shuffle_with(self, other: Self, lanes: impl IntoIterator<Item = u32>) -> Self {
         let lanes: Box<[u32]> = lanes.into_iter().collect();
         let ty = Type { lanes: lanes.len() as u32, ..self.ty };
-        self.builder.pure(Inst::Shuffle(self.id, lanes), ty)
+        self.builder.pure(Inst::Shuffle([self.id, other.id], lanes), ty)
     }
 
     pub fn any(self) -> Self {

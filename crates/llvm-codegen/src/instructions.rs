@@ -35,6 +35,9 @@ impl<'c> Translator<'c, '_> {
                 )
             }
             Inst::Unary(op, operand) => self.unary(op, self.value(operand), ty.scalar),
+            Inst::Binary(op, lhs, rhs) if self.divides_in_floats(op, ty, self.value(rhs)) => {
+                self.divide_in_floats(op, [lhs, rhs].map(|operand| self.value(operand)), ty)
+            }
             Inst::Binary(op, lhs, rhs) => self.binary(op, self.value(lhs), self.value(rhs), ty.scalar),
             Inst::Fma(operands) => self.intrinsic("llvm.fma", &operands.map(|operand| self.value(operand))),
             Inst::Compare(predicate, lhs, rhs) => {
@@ -45,7 +48,14 @@ impl<'c> Translator<'c, '_> {
                 on_lanes!(into_int_value, |condition| builder.build_select(condition, on_true, on_false, ""))
             }
             Inst::Cast(cast, operand) => self.cast(cast, self.value(operand), function.type_of(operand).scalar, ty),
-            Inst::Shuffle(vector, ref lanes) => self.shuffle(self.value(vector), lanes),
+            Inst::Shuffle([first, second], ref lanes)
+                if lanes.iter().any(|&at| at >= function.type_of(first).lanes) =>
+            {
+                let [first, second] = [first, second].map(|vector| self.value(vector).into_vector_value());
+                let picks = self.lane_numbers(lanes.iter().copied(), Scalar::I32);
+                builder.build_shuffle_vector(first, second, picks, "").map(Into::into)
+            }
+            Inst::Shuffle([vector, _], ref lanes) => self.shuffle(self.value(vector), lanes),
             // A GPU has no vectors of conditions, and LLVM would pack them into the bits of an integer.
             Inst::Any(vector) if self.is_gpu => {
                 let lane = |lane| self.shuffle(self.value(vector), &[lane]);
@@ -124,6 +134,30 @@ impl<'c> Translator<'c, '_> {
             Binary::MinUnsigned => self.intrinsic("llvm.umin", &[lhs, rhs]),
             Binary::MaxUnsigned => self.intrinsic("llvm.umax", &[lhs, rhs]),
             Binary::CopySign => self.intrinsic("llvm.copysign", &[lhs, rhs]),
+        }
+    }
+
+    /// CPUs divide vectors of floats but not of integers. LLVM turns a constant divisor into a multiplication.
+    fn divides_in_floats(&self, op: Binary, ty: Type, divisor: BasicValueEnum<'c>) -> bool {
+        matches!(op, Binary::Divide | Binary::DivideUnsigned | Binary::Remainder | Binary::RemainderUnsigned)
+            && !self.is_gpu
+            && !ty.scalar.is_float()
+            && ty.scalar.bits() <= 32
+            && ty.lanes > 1
+            && !divisor.into_vector_value().is_const()
+    }
+
+    /// The float has more bits than the integers, so a quotient is never rounded up to the next whole number.
+    fn divide_in_floats(&self, op: Binary, [lhs, rhs]: [BasicValueEnum<'c>; 2], ty: Type) -> Built<'c> {
+        let cast = if matches!(op, Binary::Divide | Binary::Remainder) { Cast::Signed } else { Cast::Unsigned };
+        let float = if ty.scalar.bits() <= 16 { Scalar::F32 } else { Scalar::F64 };
+        let widen = |value| self.cast(cast, value, ty.scalar, Type { scalar: float, ..ty });
+        let quotient = self.cast(cast, self.binary(Binary::Divide, widen(lhs)?, widen(rhs)?, float)?, float, ty)?;
+        match op {
+            Binary::Divide | Binary::DivideUnsigned => Ok(quotient),
+            _ => {
+                self.binary(Binary::Subtract, lhs, self.binary(Binary::Multiply, quotient, rhs, ty.scalar)?, ty.scalar)
+            }
         }
     }
 

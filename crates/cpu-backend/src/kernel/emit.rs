@@ -32,6 +32,8 @@ pub(super) struct Emitter<'b, 'f> {
     pub(super) values: NodeValues<'b, 'f>,
     /// The memory for each of the plan's staged values.
     rows: Vec<Pointer>,
+    /// The memory for the columns of each of the plan's row blocks.
+    pub(super) block_memory: Vec<Pointer>,
 }
 
 impl<'b, 'f> Emitter<'b, 'f> {
@@ -48,9 +50,11 @@ impl<'b, 'f> Emitter<'b, 'f> {
             builder.local(length * register_scalar(formula[staged.source].element_type).bits().div_ceil(8) as usize)
         };
         let rows = plan.staged.iter().map(row).collect();
+        let lanes = plan.vector.map_or(1, |vector| vector.lanes);
         Self {
             builder,
             rows,
+            block_memory: plan.row_blocks.iter().map(|block| builder.local(block.local_bytes(lanes))).collect(),
             formula,
             plan,
             vectors,
@@ -84,26 +88,38 @@ impl<'b, 'f> Emitter<'b, 'f> {
         builder.repeat_while(next.lt(builder.bound(Bound::End)), &[next]);
     }
 
+    /// Emits all that lies inside the `depth` outermost loops of the result.
     fn result_loops(&mut self, depth: usize) {
+        let vector_step = self.active.last().copied().filter(|active| active.lanes > 1);
+        vector_step.inspect(|&vector| self.read_row_blocks(vector));
+        self.hoist(&self.formula.roots());
+        let guard = self.formula.accumulation.as_ref().map(|accumulation| accumulation.guard);
+        let guard = guard.filter(|&guard| self.belongs_at(depth, self.formula[guard].variables));
+        match guard.map(|guard| self.values.get(guard).register()) {
+            Some(guard) if guard.lanes() == 1 && guard.as_constant() != Some(1) => {
+                self.builder.when(guard, || self.stores_and_inner_loops(depth))
+            }
+            _ => self.stores_and_inner_loops(depth),
+        }
+        vector_step.inspect(|&vector| self.write_row_blocks(vector));
+    }
+
+    /// Whether the `depth` outermost loops of the result are the fewest that give a value to all of `variables`.
+    fn belongs_at(&self, depth: usize, variables: VariableSet) -> bool {
+        let loops = &self.formula.variables;
+        !variables.intersects(VariableSet::of(&loops[depth..]))
+            && (depth == self.plan.shared_loops || variables.contains(loops[depth - 1]))
+    }
+
+    fn stores_and_inner_loops(&mut self, depth: usize) {
         let formula = self.formula;
-        self.hoist(&formula.roots());
-        let inner = VariableSet::of(&formula.variables[depth..]);
         match formula.variables.get(depth) {
             // A scatter's stores run in every loop, also where an index does not move.
             None if formula.accumulation.is_some() => return self.accumulate(),
             _ if formula.accumulation.is_some() => {}
             _ => {
-                let is_here = |store: &&Store| {
-                    let variables = store.index.variables();
-                    let is_first_chance =
-                        depth == self.plan.shared_loops || variables.contains(formula.variables[depth - 1]);
-                    !variables.intersects(inner) && is_first_chance
-                };
-                formula
-                    .stores
-                    .iter()
-                    .filter(is_here)
-                    .for_each(|store| self.store(store, self.values.get(store.value), None));
+                let here = formula.stores.iter().filter(|store| self.belongs_at(depth, store.index.variables()));
+                here.for_each(|store| self.store(store, self.values.get(store.value), None));
             }
         }
         let Some(&variable) = formula.variables.get(depth) else { return self.prefetch_next_row() };
@@ -118,21 +134,13 @@ impl<'b, 'f> Emitter<'b, 'f> {
     fn accumulate(&mut self) {
         let formula = self.formula;
         let Some(accumulation) = &formula.accumulation else { return };
-        let write = |mask| {
-            let old = formula
-                .stores
-                .iter()
-                .map(|store| self.load(store.argument, &store.index, formula[store.value].element_type));
-            let arguments: Vec<_> =
-                old.chain(formula.stores.iter().map(|store| self.values.get(store.value))).collect();
-            let combined = accumulation.combiner.emit(self.builder, &arguments);
-            formula.stores.iter().zip(combined).for_each(|(store, value)| self.store(store, value, mask));
-        };
-        match self.values.get(accumulation.guard).register() {
-            guard if guard.as_constant() == Some(1) => write(None),
-            guard if guard.lanes() == 1 => self.builder.when(guard, || write(None)),
-            guard => write(Some(guard)),
-        }
+        // A guard that is the same in every lane has been tested by a branch already.
+        let mask = Some(self.values.get(accumulation.guard).register()).filter(|guard| guard.lanes() > 1);
+        let load = |store: &Store| self.load(store.argument, &store.index, formula[store.value].element_type);
+        let updates = formula.stores.iter().map(|store| self.values.get(store.value));
+        let arguments: Vec<_> = formula.stores.iter().map(load).chain(updates).collect();
+        let combined = accumulation.combiner.emit(self.builder, &arguments);
+        formula.stores.iter().zip(combined).for_each(|(store, value)| self.store(store, value, mask));
     }
 
     /// Emits a loop over `range`, or else over the whole variable, and returns the last values of `carried`.

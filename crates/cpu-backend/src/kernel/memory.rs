@@ -26,6 +26,13 @@ pub(super) fn repeats_along(index: &Index, variable: Variable) -> Option<i64> {
     }
 }
 
+/// Whether each vector of a contiguous access lies wholly inside or wholly outside an argument of `extent` elements,
+/// as it does when an image with many channels is padded.
+fn is_in_whole_vectors(index: &Index, vector: Active<'_>, extent: i64) -> bool {
+    let others = index.terms().iter().filter(|(atom, _)| *atom != Atom::Variable(vector.variable));
+    others.map(|term| term.1).chain([index.constant(), extent]).all(|step| step % i64::from(vector.lanes) == 0)
+}
+
 /// The integer type for a vector of `index`, or of `limit`.
 fn lane_type(index: &Index, limit: i64) -> Scalar {
     if index.is_small() && Index::from(limit).is_small() { Scalar::I32 } else { Scalar::I64 }
@@ -41,7 +48,7 @@ pub(super) struct Mask<'b> {
 
 impl<'b> Emitter<'b, '_> {
     /// The value of `index`: in the first lane as an `I64`, or in every lane of a vector loop.
-    fn index(&self, index: &Index, across: Option<(Active<'b>, Scalar)>) -> Value<'b> {
+    pub(super) fn index(&self, index: &Index, across: Option<(Active<'b>, Scalar)>) -> Value<'b> {
         let depth = |atom: &Atom| self.active.iter().rposition(|active| atom.variables().contains(active.variable));
         // Outer loops come first, so that partial sums can leave the inner ones.
         let mut terms: Vec<_> = index.terms().iter().collect();
@@ -140,7 +147,14 @@ impl<'b> Emitter<'b, '_> {
         };
         let (ty, tail) = (Type { scalar, lanes: vector.lanes }, self.tail_mask(vector));
         let loaded = match index.stride_along(vector.variable) {
+            _ if let Some((local, first)) = self.place_in_block(vector, argument, index) => {
+                self.builder.load(ty, local, first, None)
+            }
             Some(1) if index.is_within(extent) => self.load_masked(ty, pointer, self.index(index, None), tail),
+            Some(1) if tail.is_none() && is_in_whole_vectors(index, vector, extent) => {
+                let first = self.index(index, None);
+                self.builder.load(ty, pointer, first.compare(Predicate::LtUnsigned, extent).select(first, 0), None)
+            }
             Some(stride) if stride.abs() <= MAX_SHUFFLED_STRIDE => {
                 self.load_shuffled(argument, index, vector, stride, scalar)
             }
@@ -162,7 +176,9 @@ impl<'b> Emitter<'b, '_> {
                 self.builder.load(ty, pointer, offsets, guard(offsets).or(tail.map(|tail| tail.lanes)))
             }
         };
-        let is_split = self.plan.split_loops.contains(vector.variable);
+        let is_across_results = self.plan.vector.is_some_and(|own| own.variable == vector.variable);
+        let loops = if is_across_results { index.variables() } else { VariableSet::of(&[vector.variable]) };
+        let is_split = self.plan.split_loops.intersects(loops);
         Element::from_stored(element_type, if is_split { word_halves::split(loaded, self.vectors) } else { loaded })
     }
 
@@ -239,6 +255,9 @@ impl<'b> Emitter<'b, '_> {
             return builder.store(element.stored(), pointer, self.index(index, None), None);
         };
         let (value, tail) = (element.stored().splat(vector.lanes), self.tail_mask(vector));
+        if let Some((local, first)) = self.place_in_block(vector, *argument, index) {
+            return builder.store(value, local, first, None);
+        }
         let mask = [tail.map(|tail| tail.lanes), only].into_iter().flatten().reduce(|a, b| a & b);
         match index.stride_along(vector.variable) {
             Some(1) => {

@@ -4,6 +4,8 @@ mod emit;
 mod memory;
 mod plan;
 mod reduce;
+pub(crate) mod register_blocking;
+mod short_rows;
 mod staging;
 mod word_halves;
 

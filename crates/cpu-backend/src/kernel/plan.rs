@@ -3,17 +3,22 @@
 use cpu_runtime::program::EPILOGUE_COLUMN_MULTIPLE;
 use hlo_indexing::{Index, Variable, VariableSet, op_cost};
 use hlo_ir::{BinaryOp, ElementType, Op};
-use kernel_ir::formula::{Combiner, Expression, Formula, Node, Store};
+use kernel_ir::formula::{Combiner, Expression, Formula, Node, Reduction, Store};
 
 use super::memory::{MAX_SHUFFLED_STRIDE, repeats_along};
+use super::short_rows::{self, RowBlock};
 use super::staging::{self, Staged};
 use super::{Calling, Vectors, word_halves};
 
 /// Choices are priced for this many lanes on every target, so that they all sum in the same order.
 const NOMINAL_LANES: i64 = 16;
 const HORIZONTAL_REDUCTION_COST: f64 = 12.0;
+/// Each halving of the lanes of an `argmax` compares and selects both values and positions.
+const HORIZONTAL_SELECTION_COST: f64 = 60.0;
 /// A reduction's steps wait for each other, so each costs an instruction's latency.
 const REDUCTION_STEP_COST: f64 = 3.0;
+/// A load, a store and four shuffles.
+const TRANSPOSED_VECTOR_COST: f64 = 5.0;
 /// In roughly vector instructions. Below it, handing work to another core costs more than it saves.
 const MIN_PARALLEL_COST: f64 = 24_000.0;
 const MIN_TASK_COST: f64 = 4_000.0;
@@ -38,6 +43,7 @@ pub(crate) struct Plan {
     /// For each reduction, its own vector loop. It has none if it runs across the lanes of an outer one.
     pub(super) reduction_vectors: Vec<Option<VectorLoop>>,
     pub(super) staged: Vec<Staged>,
+    pub(super) row_blocks: Vec<RowBlock>,
     /// The loops of reductions whose lanes are in the order of [`word_halves::split`].
     pub(super) split_loops: VariableSet,
     /// How many of the outermost loops are flattened into work items.
@@ -61,18 +67,38 @@ impl Plan {
                 cheapest(candidates.copied(), |choice| model.cost(&model.with_reductions(choice), |_| true))
             }
         };
-        let choices = model.with_reductions(choice);
+        let mut choices = model.with_reductions(choice);
+        if calling == Calling::Epilogue {
+            choices.row_blocks.clear();
+        }
         let most_lanes = if calling == Calling::Epilogue { EPILOGUE_COLUMN_MULTIPLE as u32 } else { u32::MAX };
-        let vector = choice
-            .map(|variable| VectorLoop { variable, lanes: model.result_lanes(variable, vectors).min(most_lanes) });
+        // The columns of a block are independent work, so one register hides their latency.
+        let lanes = |variable| match choices.row_blocks.is_empty() {
+            true => model.result_lanes(variable, vectors).min(most_lanes),
+            false => model.register_lanes(variable, vectors).0,
+        };
+        let vector = choice.map(|variable| VectorLoop { variable, lanes: lanes(variable) });
         let own_loop = |variable| VectorLoop { variable, lanes: model.reduction_lanes(variable, vectors) };
         let reduction_vectors: Vec<_> = choices.of_reductions.iter().map(|choice| choice.map(own_loop)).collect();
         let cost = model.cost(&choices, |_| true);
         let staged = staging::find(formula, vector, &reduction_vectors);
         // A staged value is read back in order.
         let stages = |variable| staged.iter().any(|staged| formula[staged.source].variables.contains(variable));
-        let is_split = |own: &&VectorLoop| !stages(own.variable) && word_halves::suit(formula, **own, vectors);
-        let split_loops: Vec<_> = reduction_vectors.iter().flatten().filter(is_split).map(|own| own.variable).collect();
+        let split_loop = |(at, reduction): (usize, &Reduction)| {
+            let (lanes, reduced) = match reduction_vectors[at] {
+                Some(own) => (own, own.variable),
+                None => {
+                    (vector.filter(|outer| model.places[at].contains(outer.variable))?, *reduction.variables.last()?)
+                }
+            };
+            // Reductions that share a loop also share what they load in it.
+            let sharers = formula.reductions.iter().zip(&reduction_vectors).zip(&model.places);
+            let agree = sharers
+                .filter(|((other, _), _)| other.variables.contains(&reduced))
+                .all(|((_, own), place)| *own == reduction_vectors[at] && *place == model.places[at]);
+            (agree && !stages(reduced) && word_halves::suit(formula, lanes, reduced, vectors)).then_some(reduced)
+        };
+        let split_loops: Vec<_> = formula.reductions.iter().enumerate().filter_map(split_loop).collect();
         let mut plan = Self {
             calling,
             vector,
@@ -84,6 +110,7 @@ impl Plan {
             grain: 1,
             cost,
             steps: model.steps(&choices),
+            row_blocks: choices.row_blocks,
         };
         if calling == Calling::Epilogue {
             plan.shared_loops = formula.variables.len() - 1;
@@ -121,6 +148,10 @@ impl Plan {
             }
             items *= self.steps_of(variable);
             self.shared_loops = if items > 1 { depth + 1 } else { 0 };
+            // A block is transposed once for all the loops inside the vector loop.
+            if self.lanes_of(variable) > 1 && !self.row_blocks.is_empty() {
+                break;
+            }
         }
         self.items = items as u64;
         self.grain = ((MIN_TASK_COST * items as f64 / self.cost).ceil() as u64).clamp(1, (self.items / 2).max(1));
@@ -136,6 +167,7 @@ fn cheapest(candidates: impl Iterator<Item = Variable>, cost: impl Fn(Option<Var
 struct Choices {
     of_result: Option<Variable>,
     of_reductions: Vec<Option<Variable>>,
+    row_blocks: Vec<RowBlock>,
 }
 
 struct Model<'f> {
@@ -181,7 +213,7 @@ impl<'f> Model<'f> {
         let candidates = own.variables.iter().rev().filter(|_| !matches!(own.combiner, Combiner::Ordered(_)));
         cheapest(candidates.copied(), |choice| {
             let of_reductions = (0..self.places.len()).map(|other| choice.filter(|_| other == reduction)).collect();
-            self.cost(&Choices { of_result: None, of_reductions }, |variables| {
+            self.cost(&Choices { of_result: None, of_reductions, row_blocks: Vec::new() }, |variables| {
                 variables.intersects(VariableSet::of(&own.variables))
             })
         })
@@ -194,7 +226,8 @@ impl<'f> Model<'f> {
             *choice = choice.filter(|_| !place.intersects(in_lanes));
             in_lanes = in_lanes | VariableSet::of(choice.as_slice());
         }
-        Choices { of_result, of_reductions }
+        let row_blocks = of_result.map(|vector| short_rows::find(self.formula, vector)).unwrap_or_default();
+        Choices { of_result, of_reductions, row_blocks }
     }
 
     /// The cost of the work whose variables are `counted`.
@@ -204,8 +237,14 @@ impl<'f> Model<'f> {
             if counted(variables) { trips * unit(along) } else { 0.0 }
         };
         let per_lane = |along: Option<Variable>| along.map_or(1, |variable| variable.extent.min(NOMINAL_LANES)) as f64;
-        let access = |index: &Index, along: Option<Variable>| match along.map(|variable| index.stride_along(variable)) {
+        let is_in_block = |argument: usize, index: &Index| {
+            let holds = |block: &RowBlock| block.column(self.formula, choices.of_result?, argument, index);
+            choices.row_blocks.iter().find_map(holds).is_some()
+        };
+        let stride = |index: &Index, along: Option<Variable>| along.map(|variable| index.stride_along(variable));
+        let access = |argument: usize, index: &Index, along: Option<Variable>| match stride(index, along) {
             None => 1.0,
+            Some(_) if is_in_block(argument, index) => 1.0,
             Some(Some(stride)) if stride.abs() <= MAX_SHUFFLED_STRIDE => 2.0 * stride.abs() as f64,
             Some(_)
                 if along.is_some_and(|variable| {
@@ -218,30 +257,29 @@ impl<'f> Model<'f> {
         };
         let of_node = |node: &Node| {
             price(node.variables, &|along| match &node.expression {
-                Expression::Load { index, .. } => access(index, along),
+                Expression::Load { argument, index } => access(*argument, index, along),
                 Expression::Apply { op: Op::Binary(BinaryOp::Remainder), .. } => 6.0 * per_lane(along),
                 Expression::Apply { op, .. } => op_cost(op) as f64,
                 _ => 1.0,
             })
         };
-        let of_reduction = |(at, reduction): (usize, &kernel_ir::formula::Reduction)| {
+        let of_reduction = |(at, reduction): (usize, &Reduction)| {
             let steps = price(self.places[at] | VariableSet::of(&reduction.variables), &|_| REDUCTION_STEP_COST);
-            steps
-                + choices.of_reductions[at].map_or(0.0, |_| self.trips_of(self.places[at]) * HORIZONTAL_REDUCTION_COST)
+            let is_selecting = matches!(reduction.combiner, Combiner::Selecting(_));
+            let horizontal = if is_selecting { HORIZONTAL_SELECTION_COST } else { HORIZONTAL_REDUCTION_COST };
+            steps + choices.of_reductions[at].map_or(0.0, |_| self.trips_of(self.places[at]) * horizontal)
         };
-        let stores = self
-            .formula
-            .stores
-            .iter()
-            .map(|store| price(store.index.variables(), &|along| access(&store.index, along)));
-        (self
-            .formula
-            .nodes
-            .iter()
-            .map(of_node)
-            .chain(stores)
-            .chain(self.formula.reductions.iter().enumerate().map(of_reduction)))
-        .sum()
+        let of_store =
+            |store: &Store| price(store.index.variables(), &|along| access(store.argument, &store.index, along));
+        let of_block = |block: &RowBlock| {
+            price(VariableSet::of(choices.of_result.as_slice()), &|_| TRANSPOSED_VECTOR_COST * block.row_length as f64)
+        };
+        let Formula { nodes, stores, reductions, .. } = self.formula;
+        let of_values = nodes.iter().map(of_node).chain(stores.iter().map(of_store));
+        of_values
+            .chain(reductions.iter().enumerate().map(of_reduction))
+            .chain(choices.row_blocks.iter().map(of_block))
+            .sum()
     }
 
     fn steps(&self, choices: &Choices) -> f64 {
@@ -316,7 +354,7 @@ impl<'f> Model<'f> {
         // Two totals keep up with the cache, unless each register that is read fills both.
         let needs_four = !vectors.is_portable
             && variable.extent >= 32 * i64::from(lanes)
-            && word_halves::reads_only_bf16(self.formula, variable);
+            && word_halves::reads_mostly_bf16(self.formula, variable, variable);
         let most = if needs_four { 4 } else { 1 + u32::from(is_long) };
         fitted(variable, lanes.min(32), registers_for(step_cost).min(most))
     }

@@ -122,7 +122,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
             }
         };
         let mut totals = self.reduction_loops(&pass, 0, start);
-        if vector.is_some_and(|vector| self.plan.split_loops.contains(vector.variable)) {
+        if self.is_split(&pass) {
             totals = totals.into_iter().map(|total| word_halves::join(total, self.vectors)).collect();
         }
         let mut width = vector.map_or(1, |vector| vector.lanes);
@@ -153,6 +153,10 @@ impl<'b, 'f> Emitter<'b, 'f> {
         };
         let results: Vec<Element<'b>> = (0..totals.len()).map(result).collect();
         self.values.set_reduced(&members, &results);
+    }
+
+    fn is_split(&self, pass: &Pass<'_>) -> bool {
+        self.plan.split_loops.intersects(VariableSet::of(pass.variables))
     }
 
     fn identities(&self, pass: &Pass<'_>) -> Vec<Value<'b>> {
@@ -237,10 +241,12 @@ impl<'b, 'f> Emitter<'b, 'f> {
             ),
         };
         let own_loop = pass.vector.and_then(|vector| self.vector_of(VariableSet::of(&[vector.variable])));
-        let tail = own_loop.and_then(|active| self.tail_mask(active));
-        let kept = |(new, &old): (Value<'b>, &Value<'b>)| {
-            tail.map_or(new, |tail| tail.lanes.select(new, old)).splat(pass.lanes)
-        };
+        let tail = own_loop.and_then(|active| self.tail_mask(active)).map(|tail| match self.is_split(pass) {
+            true => word_halves::split(tail.lanes, self.vectors),
+            false => tail.lanes,
+        });
+        let kept =
+            |(new, &old): (Value<'b>, &Value<'b>)| tail.map_or(new, |tail| tail.select(new, old)).splat(pass.lanes);
         updated.into_iter().zip(totals).map(kept).collect()
     }
 }

@@ -1,12 +1,13 @@
 //! Lets a reduction over `bf16` take the even elements of a register in some lanes and the odd ones in others.
 //!
 //! They are the low and high halves of its 32-bit words, so a shift or a mask widens them, where widening in order takes
-//! a shuffle as well. The totals are put back in order after the loop, so the result is the same.
+//! a shuffle as well. The totals are put back in order after the loop, so the result is the same. The vectors may run
+//! along the rows that are reduced or across columns, and the loop may have any length.
 
 use hlo_indexing::Variable;
 use hlo_ir::ElementType;
 use kernel_ir::Value;
-use kernel_ir::formula::{Expression, Formula};
+use kernel_ir::formula::{Expression, Formula, Node, NodeId, symbols};
 
 use super::Vectors;
 use super::plan::VectorLoop;
@@ -14,22 +15,35 @@ use super::plan::VectorLoop;
 /// Fewer do not repay putting the totals back in order.
 const MIN_STEPS: i64 = 8;
 
-/// Whether all that varies along `variable` is computed lane by lane from consecutive `bf16` elements.
-pub(super) fn reads_only_bf16(formula: &Formula, variable: Variable) -> bool {
-    let mut varying = formula.nodes.iter().filter(|node| node.variables.contains(variable)).peekable();
-    varying.peek().is_some()
-        && varying.all(|node| match &node.expression {
-            Expression::Load { index, .. } => {
-                node.element_type == ElementType::BF16 && index.stride_along(variable) == Some(1)
-            }
-            other => matches!(other, Expression::Apply { .. }),
+/// Whether the vectors along `along` that are made inside the loop over `reduced` can have their lanes in any order,
+/// and more of them are read from `bf16` arrays than from others, which need a shuffle to match.
+pub(super) fn reads_mostly_bf16(formula: &Formula, along: Variable, reduced: Variable) -> bool {
+    let is_inside = |node: &&Node| node.variables.contains(along) && node.variables.contains(reduced);
+    // A vector from outside the loop would have its lanes in the usual order.
+    let matches = |&id: &NodeId| !formula[id].variables.contains(along) || is_inside(&&formula[id]);
+    let surplus = |node: &Node| match &node.expression {
+        Expression::Load { index, .. }
+            if index.stride_along(along) == Some(1) && !symbols(index).iter().any(|&id| is_inside(&&formula[id])) =>
+        {
+            Some(if node.element_type == ElementType::BF16 { 1 } else { -1 })
+        }
+        Expression::Apply { operands, .. } => operands.iter().all(matches).then_some(0),
+        _ => None,
+    };
+    let mut reductions = formula.reductions.iter().filter(|reduction| reduction.variables.contains(&reduced));
+    formula.nodes.iter().filter(is_inside).map(surplus).sum::<Option<i32>>().is_some_and(|surplus| surplus > 0)
+        && reductions.all(|reduction| {
+            reduction.inputs.iter().all(matches)
+                && reduction.initial.iter().all(|&initial| !formula[initial].variables.contains(along))
         })
 }
 
-/// Whether a reduction's own loop is to run with its lanes split.
-pub(super) fn suit(formula: &Formula, VectorLoop { variable, lanes }: VectorLoop, vectors: Vectors) -> bool {
-    let has_whole_steps = variable.extent % i64::from(lanes) == 0 && variable.extent >= MIN_STEPS * i64::from(lanes);
-    has_whole_steps && lanes.is_multiple_of(2 * words(vectors)) && reads_only_bf16(formula, variable)
+/// Whether the loop over `reduced`, in which `vector` fills the lanes, is to run with its lanes split.
+pub(super) fn suit(formula: &Formula, vector: VectorLoop, reduced: Variable, vectors: Vectors) -> bool {
+    let step = if vector.variable == reduced { vector.lanes.into() } else { 1 };
+    reduced.extent >= MIN_STEPS * step
+        && vector.lanes.is_multiple_of(2 * words(vectors))
+        && reads_mostly_bf16(formula, vector.variable, reduced)
 }
 
 fn words(vectors: Vectors) -> u32 {

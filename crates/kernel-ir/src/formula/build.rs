@@ -24,7 +24,8 @@ pub enum Layout {
     Contraction,
 }
 
-/// The formulas that together compute a fused computation: one, or one for each piece of a `concatenate`.
+/// The formulas that together compute a fused computation: one, or one for each piece of a `concatenate` that does not
+/// interleave its pieces.
 ///
 /// A `dynamic-update-slice` or `scatter` writes only its updates, into results that already hold its operands.
 pub fn of_fusion(module: &Module, fused: &Computation, layout: Layout) -> Result<Vec<BoundFormula>, Unsupported> {
@@ -45,6 +46,18 @@ pub fn of_fusion(module: &Module, fused: &Computation, layout: Layout) -> Result
     };
     let dims_of = |id: InstrId| fused[id].array().dims();
     let whole = match &root.op {
+        // Separate loops would each make a pass over all of the result's memory.
+        &Op::Concatenate { dimension } if layout == Layout::Free && hlo_indexing::interleaves(fused, root) => {
+            let dims = dims_of(root.operands[0]);
+            formula(dims, &|evaluator, position| {
+                for (number, &piece) in root.operands.iter().enumerate() {
+                    let offset = (number * dims[dimension] * results[0].strides()[dimension]) as i64;
+                    let index = linearize(position, results[0].dims()) + offset;
+                    let value = evaluator.evaluate(piece, position);
+                    evaluator.formula.stores.push(Store { argument: 0, index, value });
+                }
+            })
+        }
         &Op::Concatenate { dimension } => {
             let mut start = 0;
             let piece = |&piece: &InstrId| {
@@ -179,7 +192,11 @@ fn bind(mut formula: super::Formula, operands: &[&ArrayShape], results: &[&Array
     }
     let read_count = spans.len();
     for store in &mut formula.stores {
-        spans.push((store.argument, store.index.bounds(), false));
+        let (first, last) = store.index.bounds();
+        match spans.get_mut(read_count + store.argument) {
+            Some((_, range, _)) => *range = (range.0.min(first), range.1.max(last)),
+            None => spans.push((store.argument, (first, last), false)),
+        }
         store.argument += read_count;
     }
     for node in &mut formula.nodes {

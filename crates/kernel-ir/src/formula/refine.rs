@@ -6,6 +6,8 @@ use hlo_indexing::{Atom, Index, Variable, VariableSet};
 use super::{Expression, Formula, Layout, Node};
 
 const SHORT_ROW: i64 = 16;
+/// Shorter rows are read at a stride that a shuffle handles.
+const MIN_SHORT_ROW: i64 = 5;
 /// The `f32` elements in a cache line.
 const TILE: i64 = 16;
 /// The lines of a shorter column stay in the cache anyway.
@@ -34,6 +36,7 @@ pub(super) fn simplify_loops(formula: &mut Formula, mut variable_count: usize, l
     }
     if layout == Layout::Free {
         join_repeats(formula);
+        walk_short_rows_in_order(formula);
     }
     if layout == Layout::Free && variable_count + 2 <= VariableSet::CAPACITY {
         tile_transposition(formula, &mut variable_count);
@@ -70,13 +73,37 @@ fn join_repeats(formula: &mut Formula) {
     }
 }
 
+/// Transposing `[n, 7]` in the order of the result would make seven passes over the operand. With the short loop
+/// innermost there is one pass, and the vectorizer can load whole rows.
+fn walk_short_rows_in_order(formula: &mut Formula) {
+    let [.., short, long] = formula.variables[..] else { return };
+    let reads_rows = |node: &Node| match &node.expression {
+        Expression::Load { index, .. } => {
+            [long, short].map(|variable| index.coefficient(variable)) == [short.extent, 1]
+        }
+        _ => false,
+    };
+    if (MIN_SHORT_ROW..TILE).contains(&short.extent)
+        && long.extent >= MIN_TILED_EXTENT
+        && is_plain(formula, long)
+        && formula.nodes.iter().any(reads_rows)
+    {
+        let count = formula.variables.len();
+        formula.variables.swap(count - 2, count - 1);
+    }
+}
+
+/// Whether the loops may run in any order, given the innermost one.
+fn is_plain(formula: &Formula, innermost: Variable) -> bool {
+    formula.reductions.is_empty()
+        && formula.accumulation.is_none()
+        && formula.stores.iter().all(|store| store.index.variables().contains(innermost))
+}
+
 /// A loop that reads down the columns of an array uses one element of each cache line. Walking it in square tiles
 /// uses the rest while the line is still there.
 fn tile_transposition(formula: &mut Formula, variable_count: &mut usize) {
     let Some((&along_store, outer)) = formula.variables.split_last() else { return };
-    let is_plain = formula.reductions.is_empty()
-        && formula.accumulation.is_none()
-        && formula.stores.iter().all(|store| store.index.variables().contains(along_store));
     let contiguous_in = |node: &Node| match &node.expression {
         Expression::Load { index, .. } if index.coefficient(along_store) >= TILE => {
             outer.iter().copied().find(|&variable| index.coefficient(variable) == 1)
@@ -84,7 +111,9 @@ fn tile_transposition(formula: &mut Formula, variable_count: &mut usize) {
         _ => None,
     };
     let is_long = along_store.extent >= MIN_TILED_EXTENT && along_store.extent % TILE == 0;
-    let Some(mut along_load) = formula.nodes.iter().find_map(contiguous_in).filter(|_| is_plain && is_long) else {
+    let Some(mut along_load) =
+        formula.nodes.iter().find_map(contiguous_in).filter(|_| is_long && is_plain(formula, along_store))
+    else {
         return;
     };
     if along_load.extent > TILE && along_load.extent % TILE == 0 {

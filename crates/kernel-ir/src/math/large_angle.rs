@@ -4,11 +4,11 @@
 //! Earlier bits only add whole turns, and later ones are too small to show. So the exponent picks a window of three
 //! words, and the low words of the integer product are the angle as a fixed-point fraction of a turn.
 
-use std::f64::consts::{FRAC_PI_2, TAU};
+use std::f64::consts::{FRAC_1_PI, FRAC_PI_2, PI, TAU};
 
 use hlo_ir::{BinaryOp, ElementType};
 
-use super::{by_type, exponent_bias, mantissa_bits, two_to};
+use super::{by_type, exponent_bias, mantissa_bits, round_product, two_to};
 use crate::{Cast, Predicate, Scalar, Value, elemental};
 
 /// The bits of 2/π, from the one of weight 2⁶³ down.
@@ -80,6 +80,21 @@ fn fraction_of_turn(x: Value<'_>) -> [Value<'_>; 2] {
     let low = significand * window(1) + high_half(2);
     let carry = low.compare(Predicate::LtUnsigned, high_half(2)).cast(Cast::Unsigned, bits.scalar());
     [significand * window(0) + high_half(1) + carry, low]
+}
+
+/// Whether an `F32` is too large for [`reduce_moderate`].
+pub(super) fn is_huge(x: Value<'_>) -> Value<'_> {
+    x.abs().gt(two_to(40))
+}
+
+/// For an `F32` that is not huge: the number of half turns nearest to `|x| + quarter_turns * π/2`, and the angle left.
+/// An `F64` has enough spare bits to subtract them directly, in a third of the steps that a window of bits takes.
+pub(super) fn reduce_moderate(x: Value<'_>, quarter_turns: i64) -> (Value<'_>, Value<'_>) {
+    let (magnitude, offset) = (x.abs().cast(Cast::Signed, Scalar::F64), quarter_turns as f64 / 2.0);
+    let half_turns = round_product(magnitude.mul_add(FRAC_1_PI, offset), 1.0, 0);
+    let count = half_turns.value - offset;
+    let rest = count.fma(-2.0 * HALF_PI_TAIL, count.fma(-PI, magnitude));
+    (half_turns.bits.cast(Cast::Unsigned, Scalar::I32), rest.cast(Cast::Signed, Scalar::F32))
 }
 
 /// For a large `F32`: the number of steps nearest to `|x| + quarter_turns * π/2`, within a turn, and the angle left.

@@ -24,14 +24,24 @@ fn with_large_angles<'b>(x: Value<'b>, usual: Value<'b>, of_large_angle: impl Fn
     x.builder().replace_if_any(is_large, usual, || is_large.select(of_large_angle(), usual))
 }
 
-/// `sin(|x| + quarter_turns * π/2)` of a large `x`.
-fn large_sine(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
-    if x.scalar() == Scalar::F64 {
-        let (quadrant, r) = large_angle::reduce_double(x);
-        return sine_in_quadrant(r, quadrant + quarter_turns);
-    }
-    let (half_turns, r) = large_angle::reduce_single(x, quarter_turns, Step::HalfTurn);
-    reduced_sine((r.to_bits() ^ (half_turns << 31)).to_float_bits(), r * r)
+/// `sin(|x| + quarter_turns * π/2)` of a large `F64`.
+fn large_double_sine(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
+    let (quadrant, r) = large_angle::reduce_double(x);
+    sine_in_quadrant(r, quadrant + quarter_turns)
+}
+
+/// The angle within π/2 whose sine is that of `|x| + quarter_turns * π/2`, for a large `F32`.
+fn reduce_large_single(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
+    let ((half_turns, r), is_huge) = (large_angle::reduce_moderate(x, quarter_turns), large_angle::is_huge(x));
+    let moderate = negated_if_odd(r, half_turns);
+    x.builder().replace_if_any(is_huge, moderate, || {
+        let (half_turns, r) = large_angle::reduce_single(x, quarter_turns, Step::HalfTurn);
+        is_huge.select(negated_if_odd(r, half_turns), moderate)
+    })
+}
+
+fn negated_if_odd<'b>(single: Value<'b>, count: Value<'b>) -> Value<'b> {
+    (single.to_bits() ^ (count << 31)).to_float_bits()
 }
 
 /// An odd function of `x`, given its value at `|x|`.
@@ -44,11 +54,17 @@ fn reduced_sine<'b>(r: Value<'b>, square: Value<'b>) -> Value<'b> {
     odd_polynomial_of(r, square, if r.builder().arithmetic().fuse_multiply_add { FUSED_SIN } else { SIN })
 }
 
-/// `sin(x - count * π)` of an `F32`, negated if `parity` is odd. The difference is within π/2.
+/// `sin(x - count * π)` of an `F32`, negated if `parity` is odd. The difference is within π/2. `reduce_large` stands in
+/// for it, with its sign, where `x` is large.
 ///
 /// A scalar loop waits for the longest chain of steps, which goes through the square. So the square does without the
 /// sign, and without the last part of π, which shows only in a difference whose cube is negligible.
-fn single_sine<'b>(x: Value<'b>, count: Value<'b>, parity: Value<'b>) -> Value<'b> {
+fn single_sine<'b>(
+    x: Value<'b>,
+    count: Value<'b>,
+    parity: Value<'b>,
+    reduce_large: impl FnOnce() -> Value<'b>,
+) -> Value<'b> {
     let (rough, r) = if x.builder().arithmetic().fuse_multiply_add {
         let (leading, last) = HALF_PI_PARTS.single.split_at(HALF_PI_PARTS.single.len() - 1);
         let rough = subtract_parts(x, count, 2.0, leading);
@@ -57,7 +73,8 @@ fn single_sine<'b>(x: Value<'b>, count: Value<'b>, parity: Value<'b>) -> Value<'
         let r = subtract_widened(x, count, 2.0);
         (r, r)
     };
-    reduced_sine((r.to_bits() ^ (parity << 31)).to_float_bits(), rough * rough)
+    let r = with_large_angles(x, negated_if_odd(r, parity), reduce_large);
+    reduced_sine(r, with_large_angles(x, rough * rough, || r * r))
 }
 
 /// `sin(x + quarter_turns * π/2)` of an `F64` that is not large.
@@ -73,23 +90,19 @@ fn sine_in_quadrant<'b>(r: Value<'b>, quadrant: Value<'b>) -> Value<'b> {
 }
 
 pub(crate) fn sin(x: Value<'_>) -> Value<'_> {
-    let usual = if x.scalar() == Scalar::F32 {
-        let k = round_product(x, FRAC_1_PI, 0);
-        single_sine(x, k.value, k.bits)
-    } else {
-        double_sine(x, 0)
-    };
-    with_large_angles(x, usual, || odd(x, large_sine(x, 0)))
+    if x.scalar() == Scalar::F64 {
+        return with_large_angles(x, double_sine(x, 0), || odd(x, large_double_sine(x, 0)));
+    }
+    let k = round_product(x, FRAC_1_PI, 0);
+    single_sine(x, k.value, k.bits, || odd(x, reduce_large_single(x, 0)))
 }
 
 pub(crate) fn cos(x: Value<'_>) -> Value<'_> {
-    let usual = if x.scalar() == Scalar::F32 {
-        let k = round_product(x.abs().mul_add(FRAC_1_PI, 0.5), 1.0, 0);
-        single_sine(x.abs(), k.value - 0.5, k.bits)
-    } else {
-        double_sine(x, 1)
-    };
-    with_large_angles(x, usual, || large_sine(x, 1))
+    if x.scalar() == Scalar::F64 {
+        return with_large_angles(x, double_sine(x, 1), || large_double_sine(x, 1));
+    }
+    let k = round_product(x.abs().mul_add(FRAC_1_PI, 0.5), 1.0, 0);
+    single_sine(x.abs(), k.value - 0.5, k.bits, || reduce_large_single(x, 1))
 }
 
 pub(crate) fn tan(x: Value<'_>) -> Value<'_> {
