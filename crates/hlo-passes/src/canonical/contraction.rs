@@ -2,8 +2,8 @@
 
 use hlo_ir::{ArrayShape, Convolution, Dims, ElementType, Op, PadDim};
 
-use super::input_dilation;
 use super::window::take_padding;
+use super::{input_dilation, thin_products};
 use crate::PassOptions;
 use crate::node::Node;
 
@@ -14,7 +14,10 @@ const MIN_GEMM_MULTIPLICATIONS: usize = 2048;
 const MIN_GEMM_FEATURES_PER_GROUP: usize = 4;
 
 /// Whether `op` is a dot or convolution for a tiled matrix product, rather than for a loop with a sum.
-pub(crate) fn runs_as_gemm(op: &Op, rhs: &ArrayShape, result: &ArrayShape, options: PassOptions) -> bool {
+pub(crate) fn runs_as_gemm(op: &Op, [lhs, rhs]: [&ArrayShape; 2], result: &ArrayShape, options: PassOptions) -> bool {
+    if !options.is_for_gpu && thin_products::is_thin(op, [lhs, rhs], result) {
+        return false;
+    }
     let size_of = |dims: &[usize]| dims.iter().map(|&dim| rhs.dims()[dim]).product::<usize>();
     let (matrix_size, depth) = match op {
         Op::Dot(dot) => (result.element_count() / size_of(&dot.rhs_batch), size_of(&dot.rhs_contracting)),
@@ -35,7 +38,12 @@ pub(crate) fn runs_as_gemm(op: &Op, rhs: &ArrayShape, result: &ArrayShape, optio
 }
 
 /// Emits `op` with the type that it sums in as its result, followed by a conversion.
-pub(super) fn accumulated<'e>(op: Op, operands: [Node<'e>; 2], result: &ArrayShape) -> Node<'e> {
+pub(super) fn accumulated<'e>(
+    mut op: Op,
+    operands: [Node<'e>; 2],
+    result: &ArrayShape,
+    options: PassOptions,
+) -> Node<'e> {
     let result_type = result.element_type();
     let sum_type = match result_type.is_float() {
         true if [result_type, operands[0].element_type(), operands[1].element_type()].contains(&ElementType::F64) => {
@@ -45,7 +53,11 @@ pub(super) fn accumulated<'e>(op: Op, operands: [Node<'e>; 2], result: &ArraySha
         false => result_type,
     };
     // The GEMM widens 16-bit floats as it reads them. Fusion removes these conversions again in that case.
-    let operands = operands.map(|operand| operand.convert(sum_type));
+    let mut operands = operands.map(|operand| operand.convert(sum_type));
+    let thin_depth = thin_products::depth_order(&op, operands.map(Node::array).each_ref(), result);
+    if let Some(depth) = thin_depth.filter(|_| !options.is_for_gpu) {
+        operands[1] = thin_products::with_depth_last(&mut op, operands[1], &depth);
+    }
     operands[0].emitter().push(op, &operands, result.with_element_type(sum_type)).convert(result_type)
 }
 
@@ -91,8 +103,11 @@ pub(super) fn sliding<'e>(
 ) -> Node<'e> {
     let is_grouped = convolution.feature_group_count * convolution.batch_group_count > 1;
     let op = Op::Convolution(Box::new(convolution.clone()));
-    if !is_grouped || convolution.output_feature <= 1 || !runs_as_gemm(&op, &kernel.array(), result, options) {
-        return accumulated(op, [input, kernel], result);
+    if !is_grouped
+        || convolution.output_feature <= 1
+        || !runs_as_gemm(&op, [&input.array(), &kernel.array()], result, options)
+    {
+        return accumulated(op, [input, kernel], result, options);
     }
     // Each group is one matrix of the GEMM's batch, so the features must come first in memory.
     let feature = convolution.output_feature;
@@ -103,5 +118,5 @@ pub(super) fn sliding<'e>(
     dims[..=feature].rotate_right(1);
     let shape = ArrayShape::new(result.element_type(), &dims);
     let restore: Dims = (0..result.rank()).map(moved).collect();
-    accumulated(Op::Convolution(Box::new(convolution)), [input, kernel], &shape).transpose(&restore)
+    accumulated(Op::Convolution(Box::new(convolution)), [input, kernel], &shape, options).transpose(&restore)
 }

@@ -3,6 +3,7 @@
 mod contraction;
 mod input_dilation;
 mod reduce;
+mod thin_products;
 mod window;
 
 use hlo_ir::{ElementKind, ElementType, Instruction, Module, Op, Shape};
@@ -30,9 +31,12 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
         Ok(match &instruction.op {
             // It has done its job, which was to keep its operand from being shared with an equal value.
             Op::OptBarrier => Some(operands[0]),
-            Op::Dot(_) => {
-                Some(contraction::accumulated(instruction.op.clone(), [operands[0], operands[1]], instruction.array()))
-            }
+            Op::Dot(_) => Some(contraction::accumulated(
+                instruction.op.clone(),
+                [operands[0], operands[1]],
+                instruction.array(),
+                options,
+            )),
             Op::Convolution(convolution) => {
                 Some(contraction::convolution(convolution, operands, instruction.array(), options))
             }

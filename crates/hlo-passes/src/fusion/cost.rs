@@ -43,7 +43,8 @@ pub(super) fn role(computation: &Computation, instruction: &Instruction, options
         Op::Reduce { .. } | Op::ReduceWindow { .. } if instruction.operands.len() > 2 => Role::Root,
         Op::Reduce { .. } | Op::ReduceWindow { .. } => Role::Reduction,
         op @ (Op::Dot(_) | Op::Convolution(_)) => {
-            let is_gemm = runs_as_gemm(op, computation[instruction.operands[1]].array(), instruction.array(), options);
+            let operands = [0, 1].map(|side| computation[instruction.operands[side]].array());
+            let is_gemm = runs_as_gemm(op, operands, instruction.array(), options);
             if is_gemm { Role::Gemm } else { Role::Reduction }
         }
         op if hlo_indexing::is_elementwise(op) => Role::Map,

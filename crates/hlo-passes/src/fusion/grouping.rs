@@ -100,6 +100,12 @@ impl Grouper<'_> {
         let is_pinned = matches!(instruction.op, Op::Parameter { .. } | Op::CustomCall(_) | Op::Collective(_))
             || super::is_control_flow(&instruction.op);
         self.must_store[id.index()] |= is_pinned;
+        // A product in a loop reads its right operand many times, which repays storing it in the order of the reads.
+        if let (Role::Reduction, Op::Dot(_) | Op::Convolution(_)) = (role, &instruction.op) {
+            let rhs = &self.computation[instruction.operands[1]];
+            let is_reused = instruction.array().element_count() >= NEGLIGIBLE_TRIPS;
+            self.must_store[instruction.operands[1].index()] |= is_reused && matches!(rhs.op, Op::Transpose { .. });
+        }
         let (by_gemms, by_loops): (SmallVec<[Use; 1]>, SmallVec<[Use; 1]>) =
             uses.into_iter().partition(|usage| self.groups[usage.site.group].role == Role::Gemm);
         let gemms_inline = by_gemms.iter().all(|usage| self.gemm_reads_through(instruction, role, usage));
@@ -150,7 +156,9 @@ impl Grouper<'_> {
             is_early_read,
         });
         if is_concatenation {
-            // Each piece gets loops of its own. Reading it as the start of the whole prices it closely enough.
+            // Each piece gets loops of its own, unless the pieces are interleaved. Reading a piece as the start of the
+            // whole prices it closely enough.
+            let shares_loops = !self.options.is_for_gpu && hlo_indexing::interleaves(computation, instruction);
             for (number, &piece) in instruction.operands.iter().enumerate() {
                 let piece_dims = computation[piece].array().dims();
                 let within = position.iter().zip(piece_dims).map(|(index, &size)| match index.terms() {
@@ -159,7 +167,8 @@ impl Grouper<'_> {
                     }
                     _ => Index::from(0),
                 });
-                self.add_use(piece, Site { piece: number, ..site }, within.collect());
+                let piece_site = if shares_loops { site } else { Site { piece: number, ..site } };
+                self.add_use(piece, piece_site, within.collect());
             }
         } else if targets.is_empty() {
             self.compute(site, root, &position);
@@ -172,13 +181,14 @@ impl Grouper<'_> {
                 self.add_use(indices, site, Position::from([]));
             }
             targets.iter().for_each(|target| self.must_store[target.index()] = true);
-            for &update in updates {
-                // One element is read before it is written. More could be overwritten before they are read.
-                let is_hazard = computation[update].array().element_count() > 1 && self.reads_any(update, targets);
-                let stored = storage_of(self.computation, update);
-                self.must_store[stored.index()] |= is_hazard;
-                self.add_use(update, site, position.clone());
+            // One element is read before it is written. With more, the elements that the updates or their indices are
+            // made from could be overwritten before they are read.
+            if dims.iter().product::<usize>() > 1 {
+                for &operand in &instruction.operands[targets.len()..] {
+                    self.must_store[storage_of(computation, operand).index()] |= self.reads_any(operand, targets);
+                }
             }
+            updates.iter().for_each(|&update| self.add_use(update, site, position.clone()));
         }
     }
 
@@ -307,6 +317,13 @@ impl Grouper<'_> {
         if uses.len() == 1 && total_trips <= count.max(NEGLIGIBLE_TRIPS) {
             return true;
         }
+        // A use that always reads the same piece computes only that piece, as a gather does with its stacked indices.
+        if let Op::Concatenate { dimension } = instruction.op
+            && total_trips <= count
+            && uses.iter().all(|usage| usage.site == uses[0].site && usage.position[dimension].terms().is_empty())
+        {
+            return true;
+        }
         // A window reads each element a few times, from the cache.
         let is_cheap = cost <= MAX_DUPLICATED_COST && loaded_bytes <= instruction.array().element_type().size_bytes();
         let is_repeated_little = total_trips <= count.saturating_mul(if cost <= 2 { 9 } else { MAX_DUPLICATES });
@@ -377,8 +394,11 @@ impl Grouper<'_> {
         }
         let is_row = is_row_reduction(self.computation, instruction);
         if self.is_inside_reduction(usage) {
+            // Each task would repeat a reduction that is the same all over the result.
+            let read = Loops::variables_of(&usage.position);
+            let varies = result_variables.first().is_some_and(|&outermost| read.contains(outermost));
             // On a GPU, one thread would run the whole of the inner one.
-            return is_row && !self.options.is_for_gpu && elements >= MIN_PARALLEL_ROWS * MIN_PARALLEL_ROWS;
+            return is_row && varies && !self.options.is_for_gpu && elements >= MIN_PARALLEL_ROWS * MIN_PARALLEL_ROWS;
         }
         rows == elements || (is_row && (rows >= MIN_PARALLEL_ROWS || elements < MIN_PARALLEL_ELEMENTS))
     }

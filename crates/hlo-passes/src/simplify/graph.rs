@@ -44,6 +44,8 @@ pub(super) struct Graph {
     pub(super) never_negative_zero: FxHashSet<InstrId>,
     /// Values that are needed as they are. If one is a dot, swapping its operands would compute it twice.
     pub(super) shared_dots: FxHashSet<InstrId>,
+    /// Updated arrays that have several users.
+    pub(super) shared_updates: FxHashSet<InstrId>,
     /// The name and annotations that new nodes take.
     pub(super) origin: (Arc<str>, Option<Arc<Annotations>>),
     open_scopes: Vec<ScopeId>,
@@ -69,6 +71,7 @@ impl Graph {
             known_bounds: FxHashMap::default(),
             never_negative_zero: FxHashSet::default(),
             shared_dots: FxHashSet::default(),
+            shared_updates: FxHashSet::default(),
             origin: (name.clone(), None),
             open_scopes: vec![OUTERMOST],
             by_hash: FxHashMap::default(),

@@ -113,6 +113,12 @@ impl<'s, 'm> Importer<'s, 'm> {
             if use_count > 1 && matches!(instruction.op, Op::Dot(_)) {
                 self.graph.shared_dots.insert(value.array());
             }
+            if let Value::Array(array) = value
+                && use_count > 1
+                && matches!(self.graph[array].op, Op::DynamicUpdateSlice | Op::Scatter(_))
+            {
+                self.graph.shared_updates.insert(array);
+            }
             values.push(value);
         }
         self.graph.origin = caller;

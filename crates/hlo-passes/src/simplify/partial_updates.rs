@@ -32,29 +32,42 @@ impl Importer<'_, '_> {
 
     /// Chooses between two arrays that are both updates of one base.
     ///
-    /// The updates of one side are made as written, and then undone where the predicate wants the other side. That way
-    /// the predicate may depend on them, as when a sampler accepts or rejects a move. The other side's updates follow.
+    /// Each update is guarded by the predicate. But if something else reads a side, as the predicate does when a
+    /// sampler accepts or rejects a move, that side is needed whatever the choice. Its updates are then made as written,
+    /// and undone where the predicate wants the other side.
     fn select_within_updates(&mut self, predicate: InstrId, sides: [InstrId; 2]) -> Option<InstrId> {
         let graph = &mut self.graph;
         let mut chains = sides.map(|side| graph.history(side));
         let base = *chains[0].iter().find(|array| chains[1].contains(array))?;
         chains.iter_mut().for_each(|chain| chain.retain(|&array| array > base));
-        let first = usize::from(chains[0].is_empty());
-        let (undone, guarded) = (&chains[first], &chains[1 - first]);
-        let can_guard = |&update: &InstrId| match &graph[update].op {
-            Op::Scatter(scatter) => {
-                graph.as_splat(predicate).is_some() && !scatter.scatter_dims_to_operand_dims.is_empty()
-            }
-            _ => true,
+        let can_guard = |side: usize| {
+            chains[side].iter().all(|&update| match &graph[update].op {
+                Op::Scatter(scatter) => {
+                    graph.as_splat(predicate).is_some() && !scatter.scatter_dims_to_operand_dims.is_empty()
+                }
+                _ => true,
+            })
         };
-        if !graph.is_small_part(chains.iter().flatten().copied(), base) || !guarded.iter().all(can_guard) {
+        let must_undo =
+            |side: usize| !can_guard(side) || chains[side].iter().any(|update| graph.shared_updates.contains(update));
+        let first = usize::from(!must_undo(0));
+        if !graph.is_small_part(chains.iter().flatten().copied(), base) || !can_guard(1 - first) {
             return None;
         }
+        let array = match must_undo(first) {
+            true => self.undo_unless_chosen(predicate, first, &chains[first], base),
+            false => graph.update_if_chosen(predicate, first, &chains[first], base),
+        };
+        Some(self.graph.update_if_chosen(predicate, 1 - first, &chains[1 - first], array))
+    }
 
+    /// Restores `base` in the parts that `updates` wrote, from the last one, where `predicate` does not choose `side`.
+    fn undo_unless_chosen(&mut self, predicate: InstrId, side: usize, updates: &[InstrId], base: InstrId) -> InstrId {
+        let graph = &mut self.graph;
         let mut restored: Vec<(InstrId, InstrId)> = Vec::new();
-        for &update in undone {
+        for &update in updates {
             let mut choices = [graph.read_part(base, update); 2];
-            choices[first] = graph.read_part(sides[first], update);
+            choices[side] = graph.read_part(updates[0], update);
             let chosen = graph.select_in_part(predicate, update, choices);
             // Equal reads are shared, so a part that is updated twice gives the same value twice.
             let is_same_part = |&(other, value): &(InstrId, InstrId)| {
@@ -64,7 +77,7 @@ impl Importer<'_, '_> {
                 restored.push((update, chosen));
             }
         }
-        let mut result = sides[first];
+        let mut result = updates[0];
         for (update, values) in restored {
             let mut op = self.graph[update].op.clone();
             if let Op::Scatter(scatter) = &mut op {
@@ -72,7 +85,7 @@ impl Importer<'_, '_> {
             }
             result = self.graph.update_like(update, op, result, values);
         }
-        Some(guarded.iter().rev().fold(result, |array, &update| self.graph.update_unless(predicate, update, array)))
+        result
     }
 
     /// `total` plus or minus an array that is zero outside a few updates.
@@ -198,12 +211,17 @@ impl Graph {
         self.add(op, &operands, self[update].array().clone())
     }
 
-    /// Makes `update` in `array`, where `predicate` is false.
-    fn update_unless(&mut self, predicate: InstrId, update: InstrId, array: InstrId) -> InstrId {
+    /// Repeats `updates`, which are listed from the last, in `array`, where `predicate` chooses `side`.
+    fn update_if_chosen(&mut self, predicate: InstrId, side: usize, updates: &[InstrId], array: InstrId) -> InstrId {
+        updates.iter().rev().fold(array, |array, &update| self.guarded_update(predicate, side, update, array))
+    }
+
+    fn guarded_update(&mut self, predicate: InstrId, side: usize, update: InstrId, array: InstrId) -> InstrId {
         let (op, values) = (self[update].op.clone(), self.part_values(update));
         if op == Op::DynamicUpdateSlice {
-            let kept = self.read_part(array, update);
-            let values = self.select_in_part(predicate, update, [kept, values]);
+            let mut choices = [self.read_part(array, update); 2];
+            choices[side] = values;
+            let values = self.select_in_part(predicate, update, choices);
             return self.update_like(update, op, array, values);
         }
         // A scatter drops the updates whose indices are negative.
@@ -214,12 +232,10 @@ impl Graph {
         }
         let negative = self.constant(Literal::from_f64(shape.element_type(), -1.0));
         let scalar = self.as_splat(predicate).expect("only such a predicate can guard a scatter");
-        let choices = [
-            self.splat(scalar, &shape.with_element_type(ElementType::Pred)),
-            self.splat(negative, &shape),
-            self.add(Op::Convert, &[indices], shape.clone()),
-        ];
-        let indices = self.add(Op::Select, &choices, shape);
+        let is_true = self.splat(scalar, &shape.with_element_type(ElementType::Pred));
+        let mut choices = [self.splat(negative, &shape); 2];
+        choices[side] = self.add(Op::Convert, &[indices], shape.clone());
+        let indices = self.add(Op::Select, &[is_true, choices[0], choices[1]], shape);
         self.add(op, &[array, indices, values], self[update].array().clone())
     }
 

@@ -76,7 +76,9 @@ fn split<'e>(
         Op::Unary(function) => functions::unary(*function, z(0)).ok_or_else(unsupported)?,
         Op::Binary(function) => functions::binary(*function, z(0), z(1)).ok_or_else(unsupported)?,
         Op::Clamp => z(1).maximum(z(0)).minimum(z(2)),
-        Op::Dot(dot) if let Some(product) = products::dot(dot, operands, instruction.array()) => product,
+        Op::Dot(dot) if let Some(product) = products::dot(dot, operands, instruction.array()) => {
+            return Ok(Some(product));
+        }
         Op::Dot(_) | Op::Convolution(_) => {
             let shape = part_shape(instruction.array());
             z(0).product(z(1), |lhs, rhs| emitter.push(op.clone(), &[lhs, rhs], shape.clone()))
