@@ -3,7 +3,8 @@
 use helio::CompileOptions;
 
 use crate::support::{
-    Random, arguments, assert_agrees_with_interpreter, compiled, difference, dumped, interpreted, run,
+    Random, arguments, assert_agrees_with_interpreter, compiled, difference, dumped, fractions, interpreted, run,
+    small_integers,
 };
 
 #[test]
@@ -61,5 +62,46 @@ fn an_optimizer_update_is_an_epilogue_that_meets_each_element_once() {
         let results = run(&*compiled(&text, &CompileOptions::default()), &arguments);
         assert_eq!(difference(&results, &interpreted(&text, &arguments), 0.0), None);
         assert_eq!(dumped(&text, "thunks.txt").lines().count(), 1);
+    }
+}
+
+#[test]
+fn thin_products_are_fused_loops() {
+    for (ty, [rows, depth, columns]) in [
+        ("f32", [70, 3, 3]),
+        ("f64", [65, 9, 5]),
+        ("f32", [20000, 16, 8]),
+        ("f32", [2000, 520, 3]),
+        ("c64", [67, 4, 4]),
+        ("c128", [64, 40, 1]),
+    ] {
+        let text = format!(
+            "e {{ a = {ty}[{rows},{depth}] parameter(0)  b = {ty}[{depth},{columns}] parameter(1)
+                  c = dot(a, b), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}} }}"
+        );
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+        assert!(!dumped(&text, "thunks.txt").contains("gemm"), "{text}");
+    }
+}
+
+#[test]
+fn a_complex_product_is_one_real_product_in_every_orientation() {
+    for [rows, columns] in [[3, 40], [40, 14]] {
+        for [lhs_depth, rhs_depth] in [[0, 0], [0, 1], [1, 0], [1, 1]] {
+            let dims = |free: usize, depth: usize| if depth == 0 { format!("20,{free}") } else { format!("{free},20") };
+            let text = format!(
+                "e {{ a = c64[2,{}] parameter(0)  b = c64[2,{}] parameter(1)
+                      c = dot(a, b), lhs_batch_dims={{0}}, rhs_batch_dims={{0}},
+                                     lhs_contracting_dims={{{}}}, rhs_contracting_dims={{{}}} }}",
+                dims(rows, lhs_depth),
+                dims(columns, rhs_depth),
+                lhs_depth + 1,
+                rhs_depth + 1
+            );
+            let arguments = fractions(&text);
+            let results = run(&*compiled(&text, &CompileOptions::default()), &arguments);
+            assert_eq!(difference(&results, &interpreted(&text, &arguments), 16.0), None, "{text}");
+            assert_eq!(dumped(&text, "after_complex.hlo").matches(" dot(").count(), 1, "{text}");
+        }
     }
 }

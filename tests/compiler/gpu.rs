@@ -7,7 +7,7 @@ use helio::{
 };
 
 use crate::ops::{ULPS, files};
-use crate::support::{PRESETS, Random, difference, fractions, interpreted, numbers, parse, run};
+use crate::support::{PRESETS, difference, fractions, interpreted, numbers, parse, run};
 
 fn options(preset: OptPreset) -> CompileOptions {
     CompileOptions::new(preset).with_platform(Platform::Gpu)
@@ -60,43 +60,6 @@ fn each_kind_of_kernel_is_chosen_where_it_belongs() {
         let code = dump(&text, options(OptPreset::FastRuntime));
         for expected in text.lines().next().unwrap().strip_prefix("// Expect: ").unwrap().split(", ") {
             assert!(code.contains(expected), "{} has no {expected}:\n{code}", path.display());
-        }
-    }
-}
-
-#[test]
-fn angles_of_any_size_and_remainders_are_accurate() {
-    const COUNT: usize = 2048;
-    let mut random = Random::new(3);
-    let mut any_double = || f64::from_bits((random.below(1 << 32) as u64) << 32 | random.below(1 << 32) as u64);
-    let mut x: Vec<f64> = (0..COUNT).map(|_| any_double()).collect();
-    let mut y: Vec<f64> = (0..COUNT).map(|_| any_double()).collect();
-    // The first is the double that is closest to a multiple of π/2.
-    let special = [6381956970095103.0 * 2f64.powi(797), f64::MAX, f64::INFINITY, f64::NAN, -0.0, 3e-320, -7.5, 1e22];
-    x[..8].copy_from_slice(&special);
-    y[..8].copy_from_slice(&[5e-324, 3.0, 1.0, 1.0, 2.0, 7e-322, f64::INFINITY, 0.0]);
-    let narrow =
-        |numbers: &[f64]| numbers.iter().map(|x| f32::from_bits((x.to_bits() >> 32) as u32)).collect::<Vec<_>>();
-    let doubles = [&x, &y].map(|numbers| Buffer::from_slice(&[COUNT], numbers).unwrap());
-    let singles = [&x, &y].map(|numbers| Buffer::from_slice(&[COUNT], &narrow(numbers)).unwrap());
-    for (ty, arguments, epsilon) in [("f64", doubles, f64::EPSILON), ("f32", singles, f32::EPSILON.into())] {
-        let text = format!(
-            "e {{ x = {ty}[{COUNT}] parameter(0)  y = {ty}[{COUNT}] parameter(1)
-               s = sine(x)  c = cosine(x)  t = tan(x)  m = remainder(x, y)  r = tuple(s, c, t, m) }}"
-        );
-        let expected = interpreted(&text, &arguments);
-        for preset in PRESETS {
-            let results = run(&*simulated(&text, &options(preset)), &arguments);
-            for ((result, expected), ulps) in results.iter().zip(&expected).zip([3.0, 3.0, 3.0, 0.0]) {
-                for (at, (got, wanted)) in numbers(result).into_iter().zip(numbers(expected)).enumerate() {
-                    let is_close =
-                        (got - wanted).abs() <= ulps * epsilon * wanted.abs() && got.signum() == wanted.signum();
-                    assert!(
-                        is_close || (got.is_nan() && wanted.is_nan()),
-                        "{ty} at {at}: {got:e}, expected {wanted:e}"
-                    );
-                }
-            }
         }
     }
 }

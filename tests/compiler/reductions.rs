@@ -1,6 +1,6 @@
 //! Reductions whose lanes do not take the elements in order.
 
-use crate::support::{Random, arguments, assert_agrees_with_interpreter};
+use crate::support::{Random, arguments, assert_agrees_with_interpreter, dumped, small_integers};
 
 const COMBINERS: &str = "
     add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = f32[] add(a, b) }
@@ -44,4 +44,29 @@ fn a_softmax_of_bf16_keeps_its_columns_in_order() {
     let mut random = Random::new(5);
     let arguments = arguments(&text, || random.between(-16, 16) as f64 / 8.0);
     assert_agrees_with_interpreter(&text, &arguments, 32.0);
+}
+
+#[test]
+fn sums_down_bf16_columns_keep_the_columns_in_order() {
+    for (columns, term) in [(128, "multiply(x, x)"), (100, "negate(x)"), (128, "multiply(x, per_column)")] {
+        let text = format!(
+            "{COMBINERS} ENTRY main {{
+               a = bf16[20,{columns}] parameter(0)  x = f32[20,{columns}] convert(a)  c = f32[{columns}] parameter(1)
+               per_column = f32[20,{columns}] broadcast(c), dimensions={{1}}  term = {term}  zero = f32[] constant(0)
+               ROOT totals = reduce(term, zero), dimensions={{0}}, to_apply=add }}"
+        );
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+    }
+}
+
+#[test]
+fn a_total_of_everything_is_not_repeated_by_each_task_of_its_user() {
+    let text = format!(
+        "{COMBINERS} ENTRY main {{
+           x = f32[500000] parameter(0)  y = f32[250000] parameter(1)  zero = f32[] constant(0)
+           total = reduce(x, zero), dimensions={{0}}, to_apply=add
+           totals = f32[250000] broadcast(total), dimensions={{}}  ROOT shares = divide(y, totals) }}"
+    );
+    let thunks = dumped(&text, "thunks.txt");
+    assert!(thunks.lines().last().is_some_and(|last| !last.contains("Parameter(0)")), "{thunks}");
 }

@@ -94,6 +94,12 @@ pub(crate) fn fractions(text: &str) -> Vec<Buffer> {
     arguments(text, || random.between(-1_999_999, 1_999_999) as f64 / 1e6)
 }
 
+/// Arguments in -4..=4, whose sums and products are exact in any order.
+pub(crate) fn small_integers(text: &str) -> Vec<Buffer> {
+    let mut random = Random::new(11);
+    arguments(text, || random.between(-4, 4) as f64)
+}
+
 /// The elements as numbers; a complex one is two.
 pub(crate) fn numbers(buffer: &Buffer) -> Vec<f64> {
     let part = buffer.shape().element_type().real_type();

@@ -1,0 +1,79 @@
+//! Convolutions of dilated inputs, and convolutions to few features.
+
+use helio::CompileOptions;
+
+use crate::support::{
+    Random, assert_agrees_with_interpreter, assert_results_on_each_device, compiled, difference, dumped, fractions,
+    interpreted, run, small_integers,
+};
+
+#[test]
+fn an_infinite_weight_does_not_meet_the_holes_of_a_dilated_input() {
+    let text = "e { x = f32[1,3,1] constant({{{1}, {2}, {3}}})  w = f32[2,1,1] constant({{{inf}}, {{1}}})
+        y = convolution(x, w), window={size=2 lhs_dilate=2}, dim_labels=b0f_0io->b0f }";
+    assert_results_on_each_device(text, &[&[f64::INFINITY, 2.0, f64::INFINITY, 3.0]]);
+}
+
+#[test]
+fn dilated_inputs_agree_with_the_interpreter() {
+    let mut random = Random::new(5);
+    for _ in 0..40 {
+        let mut pair = |low: i64, high: i64| [(); 2].map(|_| random.between(low, high));
+        let [sizes, taps, strides, dilations, tap_dilations, lows, highs, reversals] =
+            [(4, 7), (1, 4), (1, 3), (1, 4), (1, 2), (-1, 5), (5, 6), (0, 1)].map(|(low, high)| pair(low, high));
+        let by = |[a, b]: [i64; 2]| format!("{a}x{b}");
+        let window = format!(
+            "size={} stride={} pad={}_{}x{}_{} lhs_dilate={} rhs_dilate={} rhs_reversal={}",
+            by(taps),
+            by(strides),
+            lows[0],
+            highs[0],
+            highs[1],
+            lows[1],
+            by(dilations),
+            by(tap_dilations),
+            by(reversals)
+        );
+        let (groups, features, [height, width]) = (random.pick(&[1, 1, 2]), random.pick(&[2, 16]), sizes);
+        let (input, labels) = match random.one_in(2) {
+            true => (format!("2,{height},{width},6"), "b01f_01io->b01f"),
+            false => (format!("2,6,{height},{width}"), "bf01_01io->bf01"),
+        };
+        let text = format!(
+            "e {{ x = f32[{input}] parameter(0)  w = f32[{},{},{},{features}] parameter(1)
+                  y = convolution(x, w), window={{{window}}}, dim_labels={labels}, feature_group_count={groups} }}",
+            taps[0],
+            taps[1],
+            6 / groups
+        );
+        let arguments = fractions(&text);
+        let results = run(&*compiled(&text, &CompileOptions::default()), &arguments);
+        assert_eq!(difference(&results, &interpreted(&text, &arguments), 16.0), None, "{text}");
+    }
+}
+
+#[test]
+fn the_gradient_of_a_patch_embedding_stores_no_holes() {
+    let text = "e { g = f32[2,4,4,32] parameter(0)  w = f32[16,16,3,32] parameter(1)
+        y = convolution(g, w), window={size=16x16 pad=15_15x15_15 lhs_dilate=16x16}, dim_labels=b01f_01oi->b01f }";
+    assert!(!dumped(text, "after_fusion.hlo").contains(" pad("));
+    let arguments = fractions(text);
+    let results = run(&*compiled(text, &CompileOptions::default()), &arguments);
+    assert_eq!(difference(&results, &interpreted(text, &arguments), 16.0), None);
+}
+
+#[test]
+fn a_convolution_to_few_features_is_a_fused_loop() {
+    for (input, kernel, window, labels) in [
+        ("2,30,32,64", "3,3,64,1", "size=3x3 pad=1_1x1_1", "b01f_01io->b01f"),
+        ("1,24,24,40", "3,40,5,5", "size=5x5 pad=2_2x2_2", "b01f_oi01->b01f"),
+        ("1,8,20,41", "2,8,4,4", "size=4x4 stride=2x2 pad=1_1x1_1", "bf01_oi01->bf01"),
+    ] {
+        let text = format!(
+            "e {{ x = f32[{input}] parameter(0)  w = f32[{kernel}] parameter(1)
+                  y = convolution(x, w), window={{{window}}}, dim_labels={labels} }}"
+        );
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+        assert!(!dumped(&text, "thunks.txt").contains("gemm"), "{text}");
+    }
+}

@@ -1,0 +1,72 @@
+//! Kernels over many short rows, which give each lane of a vector a row of its own.
+
+use crate::support::{Random, arguments, assert_agrees_with_interpreter, dumped, fractions, small_integers};
+
+fn argmax(ty: &str, rows: usize, length: usize) -> String {
+    format!(
+        "pick {{ a = {ty}[] parameter(0)  i = s64[] parameter(1)  b = {ty}[] parameter(2)  j = s64[] parameter(3)
+           greater = compare(a, b), direction=GT  nan = compare(a, a), direction=NE  wins = or(greater, nan)
+           equal = compare(a, b), direction=EQ  earlier = compare(i, j), direction=LT  tie = and(equal, earlier)
+           stays = or(wins, tie)  value = select(wins, a, b)  at = select(stays, i, j)  ROOT r = tuple(value, at) }}
+         ENTRY main {{ x = {ty}[{rows},{length}] parameter(0)  at = s64[{rows},{length}] iota(), iota_dimension=1
+           least = {ty}[] constant(-100)  zero = s64[] constant(0)
+           ROOT r = reduce(x, at, least, zero), dimensions={{1}}, to_apply=pick }}"
+    )
+}
+
+#[track_caller]
+fn assert_transposes_rows(text: &str) {
+    assert!(dumped(text, "kernels.txt").contains("RowBlock"), "{text}");
+}
+
+#[test]
+fn argmax_finds_the_first_greatest_of_each_row() {
+    for (ty, rows, length) in [("f32", 3001, 7), ("f32", 64, 21), ("f64", 67, 10), ("bf16", 90, 8), ("s8", 130, 5)] {
+        let text = argmax(ty, rows, length);
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+        assert_transposes_rows(&text);
+    }
+}
+
+#[test]
+fn a_softmax_reads_and_writes_whole_rows() {
+    let text = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = add(a, b) }
+        ENTRY main { x = f32[3,1003,10] parameter(0)  y = f32[3,1003,10] reverse(x), dimensions={0}  e = exponential(y)
+          zero = f32[] constant(0)  sum = reduce(e, zero), dimensions={2}, to_apply=add
+          sums = f32[3,1003,10] broadcast(sum), dimensions={0,1}  ROOT r = divide(e, sums) }";
+    assert_agrees_with_interpreter(text, &fractions(text), 8.0);
+    assert_transposes_rows(text);
+}
+
+#[test]
+fn transposing_to_and_from_short_rows_moves_every_element() {
+    for (ty, dims) in [("f32", "203,7"), ("f32", "7,203"), ("pred", "150,6"), ("s16", "4,99"), ("f64", "12,65")] {
+        let text = format!("e {{ x = {ty}[{dims}] parameter(0)  y = transpose(x), dimensions={{1,0}} }}");
+        let mut random = Random::new(1);
+        let arguments = arguments(&text, || random.below(if ty == "pred" { 2 } else { 999 }) as f64);
+        assert_agrees_with_interpreter(&text, &arguments, 0.0);
+    }
+}
+
+#[test]
+fn a_part_of_each_row_is_read_or_written_without_its_neighbours() {
+    let text = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = add(a, b) }
+        ENTRY main { x = f32[101,9] parameter(0)  u = f32[6,101] parameter(1)  zero = f32[] constant(0)
+          part = slice(x), slice={[3:99], [2:8]}  sums = reduce(part, zero), dimensions={1}, to_apply=add
+          rows = transpose(u), dimensions={1,0}  top = s32[] constant(0)  left = s32[] constant(2)
+          updated = dynamic-update-slice(x, rows, top, left)  ROOT r = tuple(sums, updated) }";
+    assert_agrees_with_interpreter(text, &small_integers(text), 0.0);
+}
+
+#[test]
+fn stacked_arrays_are_written_by_one_kernel() {
+    for (pieces, dims) in [("p, q", "77,1"), ("p, q, x, y, p", "5,40,3")] {
+        let last = dims.matches(',').count();
+        let text = format!(
+            "e {{ x = f32[{dims}] parameter(0)  y = f32[{dims}] parameter(1)  p = add(x, y)  q = multiply(x, y)
+                  r = concatenate({pieces}), dimensions={{{last}}} }}"
+        );
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+        assert_eq!(dumped(&text, "thunks.txt").matches("kernel").count(), 1, "{text}");
+    }
+}
