@@ -69,10 +69,10 @@ fn an_optimizer_update_is_an_epilogue_that_meets_each_element_once() {
 fn thin_products_are_fused_loops() {
     for (ty, [rows, depth, columns]) in [
         ("f32", [70, 3, 3]),
-        ("f64", [65, 9, 5]),
+        ("f64", [865, 9, 5]),
         ("f32", [20000, 16, 8]),
         ("f32", [2000, 520, 3]),
-        ("c64", [67, 4, 4]),
+        ("c64", [567, 4, 4]),
         ("c128", [64, 40, 1]),
     ] {
         let text = format!(

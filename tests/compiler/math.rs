@@ -119,3 +119,12 @@ fn integer_division_in_vectors_is_exact() {
         assert_agrees_with_interpreter(&text, &arguments, 0.0);
     }
 }
+
+#[test]
+fn a_large_scalar_angle_is_accurate() {
+    for ty in ["f32", "f64"] {
+        let text =
+            format!("e {{ x = {ty}[] parameter(0)  s = sine(x)  c = cosine(x)  t = tan(x)  r = tuple(s, c, t) }}");
+        assert_accurate(&text, &arguments(&text, || -1.2345e22), &[3.0; 3], 0.0);
+    }
+}

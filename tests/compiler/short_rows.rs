@@ -21,7 +21,7 @@ fn assert_transposes_rows(text: &str) {
 
 #[test]
 fn argmax_finds_the_first_greatest_of_each_row() {
-    for (ty, rows, length) in [("f32", 3001, 7), ("f32", 64, 21), ("f64", 67, 10), ("bf16", 90, 8), ("s8", 130, 5)] {
+    for (ty, rows, length) in [("f32", 3001, 7), ("f32", 256, 21), ("f64", 467, 10), ("bf16", 590, 8), ("s8", 830, 5)] {
         let text = argmax(ty, rows, length);
         assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
         assert_transposes_rows(&text);
@@ -40,7 +40,7 @@ fn a_softmax_reads_and_writes_whole_rows() {
 
 #[test]
 fn transposing_to_and_from_short_rows_moves_every_element() {
-    for (ty, dims) in [("f32", "203,7"), ("f32", "7,203"), ("pred", "150,6"), ("s16", "4,99"), ("f64", "12,65")] {
+    for (ty, dims) in [("f32", "603,7"), ("f32", "7,603"), ("pred", "750,6"), ("s16", "4,99"), ("f64", "12,365")] {
         let text = format!("e {{ x = {ty}[{dims}] parameter(0)  y = transpose(x), dimensions={{1,0}} }}");
         let mut random = Random::new(1);
         let arguments = arguments(&text, || random.below(if ty == "pred" { 2 } else { 999 }) as f64);
@@ -51,8 +51,8 @@ fn transposing_to_and_from_short_rows_moves_every_element() {
 #[test]
 fn a_part_of_each_row_is_read_or_written_without_its_neighbours() {
     let text = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = add(a, b) }
-        ENTRY main { x = f32[101,9] parameter(0)  u = f32[6,101] parameter(1)  zero = f32[] constant(0)
-          part = slice(x), slice={[3:99], [2:8]}  sums = reduce(part, zero), dimensions={1}, to_apply=add
+        ENTRY main { x = f32[801,9] parameter(0)  u = f32[6,801] parameter(1)  zero = f32[] constant(0)
+          part = slice(x), slice={[3:799], [2:8]}  sums = reduce(part, zero), dimensions={1}, to_apply=add
           rows = transpose(u), dimensions={1,0}  top = s32[] constant(0)  left = s32[] constant(2)
           updated = dynamic-update-slice(x, rows, top, left)  ROOT r = tuple(sums, updated) }";
     assert_agrees_with_interpreter(text, &small_integers(text), 0.0);
@@ -60,7 +60,7 @@ fn a_part_of_each_row_is_read_or_written_without_its_neighbours() {
 
 #[test]
 fn stacked_arrays_are_written_by_one_kernel() {
-    for (pieces, dims) in [("p, q", "77,1"), ("p, q, x, y, p", "5,40,3")] {
+    for (pieces, dims) in [("p, q", "77,1"), ("p, q, x, y, p", "5,80,3")] {
         let last = dims.matches(',').count();
         let text = format!(
             "e {{ x = f32[{dims}] parameter(0)  y = f32[{dims}] parameter(1)  p = add(x, y)  q = multiply(x, y)

@@ -38,7 +38,7 @@ impl Kernels {
             fuse_multiply_add: !is_portable && target.has_fma(),
             excess_precision: !is_portable,
             half_conversions: target.has_half_conversions(),
-            has_fmod: true,
+            has_library: true,
         };
         let vectors = Vectors {
             register_bits: target.register_bits(),

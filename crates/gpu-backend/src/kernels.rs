@@ -44,7 +44,7 @@ impl Kernels {
             fuse_multiply_add: is_free,
             excess_precision: is_free,
             half_conversions: true,
-            has_fmod: false,
+            has_library: false,
         };
         Self { arithmetic, formulas: IndexMap::default(), kernels: IndexSet::default() }
     }

@@ -15,8 +15,8 @@ pub struct Arithmetic {
     pub excess_precision: bool,
     /// The target converts between `f16` and `f32` in hardware.
     pub half_conversions: bool,
-    /// The runtime provides the remainder of floats. Otherwise it is written out.
-    pub has_fmod: bool,
+    /// The runtime provides [`Library`](crate::Library) and the remainder of floats. Otherwise they are written out.
+    pub has_library: bool,
 }
 
 #[derive(Default)]

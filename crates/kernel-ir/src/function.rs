@@ -128,6 +128,14 @@ pub enum Cast {
     ToHalf,
 }
 
+/// Functions of a scalar that the CPU's runtime provides, for rare slow paths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Library {
+    Sin,
+    Cos,
+    Tan,
+}
+
 /// The range of work that a call of the kernel is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Bound {
@@ -191,6 +199,7 @@ pub enum Inst {
     Shuffle([ValueId; 2], Box<[u32]>),
     /// Whether any lane is true.
     Any(ValueId),
+    Library(Library, ValueId),
     /// The `I32` of the thread of this warp whose number differs in these bits. The whole warp must get here.
     Exchange(ValueId, u32),
     /// Waits for every thread of the block.

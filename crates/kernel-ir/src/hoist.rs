@@ -21,6 +21,7 @@ impl Inst {
             | Self::Cast(_, x)
             | Self::Any(x)
             | Self::Exchange(x, _)
+            | Self::Library(_, x)
             | Self::Carried(x)
             | Self::If(x) => vec![x],
             Self::Binary(_, x, y) | Self::Compare(_, x, y) | Self::Merge { taken: x, skipped: y } => vec![x, y],

@@ -5,7 +5,7 @@
 
 use std::ops;
 
-use crate::{Binary, Builder, Cast, Inst, Predicate, Scalar, Type, Unary, ValueId};
+use crate::{Binary, Builder, Cast, Inst, Library, Predicate, Scalar, Type, Unary, ValueId};
 
 #[derive(Clone, Copy)]
 pub struct Value<'b> {
@@ -170,6 +170,10 @@ impl<'b> Value<'b> {
 
     pub fn any(self) -> Self {
         if self.ty.lanes == 1 { self } else { self.builder.pure(Inst::Any(self.id), Type { lanes: 1, ..self.ty }) }
+    }
+
+    pub fn call(self, function: Library) -> Self {
+        self.builder.pure(Inst::Library(function, self.id), self.ty)
     }
 }
 

@@ -3,7 +3,7 @@
 use inkwell::types::{BasicTypeEnum, VectorType};
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, InstructionOpcode as Opcode};
 use inkwell::{FloatPredicate, IntPredicate};
-use kernel_ir::{Binary, Cast, Function, Inst, Predicate, Scalar, Type, Unary};
+use kernel_ir::{Binary, Cast, Function, Inst, Library, Predicate, Scalar, Type, Unary};
 
 use crate::translate::{Built, Translator, with_lanes};
 
@@ -39,6 +39,7 @@ impl<'c> Translator<'c, '_> {
                 self.divide_in_floats(op, [lhs, rhs].map(|operand| self.value(operand)), ty)
             }
             Inst::Binary(op, lhs, rhs) => self.binary(op, self.value(lhs), self.value(rhs), ty.scalar),
+            Inst::Library(library, operand) => self.library(library, self.value(operand), ty),
             Inst::Fma(operands) => self.intrinsic("llvm.fma", &operands.map(|operand| self.value(operand))),
             Inst::Compare(predicate, lhs, rhs) => {
                 self.compare(predicate, self.value(lhs), self.value(rhs), function.type_of(lhs).scalar)
@@ -91,6 +92,18 @@ impl<'c> Translator<'c, '_> {
     fn intrinsic(&self, name: &str, arguments: &[BasicValueEnum<'c>]) -> Built<'c> {
         let as_metadata: Vec<BasicMetadataValueEnum<'c>> = arguments.iter().map(|&argument| argument.into()).collect();
         Ok(self.call_intrinsic(name, &[arguments[0].get_type()], &as_metadata)?.try_as_basic_value().unwrap_basic())
+    }
+
+    fn library(&self, library: Library, x: BasicValueEnum<'c>, ty: Type) -> Built<'c> {
+        let names = match library {
+            Library::Sin => ["sinf", "sin"],
+            Library::Cos => ["cosf", "cos"],
+            Library::Tan => ["tanf", "tan"],
+        };
+        let (name, float) = (names[usize::from(ty.scalar == Scalar::F64)], self.llvm_type(ty).into_float_type());
+        let declare = || self.module.add_function(name, float.fn_type(&[float.into()], false), None);
+        let callee = self.module.get_function(name).unwrap_or_else(declare);
+        Ok(self.builder.build_call(callee, &[x.into()], "")?.try_as_basic_value().unwrap_basic())
     }
 
     fn unary(&self, op: Unary, x: BasicValueEnum<'c>, scalar: Scalar) -> Built<'c> {

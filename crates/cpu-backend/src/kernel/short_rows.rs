@@ -24,7 +24,8 @@ const MAX_ROW_LENGTH: i64 = 32;
 const MIN_ROWS: i64 = 64;
 /// If fewer than one in this many elements of a row are read, gathering them is as fast.
 const MAX_SPARSITY: i64 = 4;
-/// A transposition is unrolled, so this bounds the time that it adds to a compile.
+/// A transposition is unrolled, so these bound the time that it adds to a compile, and keep it for arrays that repay it.
+const MIN_ELEMENTS: i64 = 4096;
 const MAX_TOTAL_LENGTH: i64 = 128;
 
 /// The consecutive rows of an argument that one step of the vector loop reads or writes.
@@ -106,12 +107,15 @@ pub(super) fn find(formula: &Formula, vector: Variable) -> Vec<RowBlock> {
         true => *accesses == block.row_length,
         false => block.row_length > MAX_SHUFFLED_STRIDE && *accesses >= block.row_length / MAX_SPARSITY,
     };
+    let is_large = |(block, _): &(RowBlock, i64)| {
+        block.row_length <= MAX_SHUFFLED_STRIDE || formula.extents[block.argument] >= MIN_ELEMENTS
+    };
     let mut room = MAX_TOTAL_LENGTH;
     let has_room = |block: &RowBlock| {
         room -= block.row_length;
         room >= 0
     };
-    blocks.into_iter().filter(pays).map(|(block, _)| block).take_while(has_room).collect()
+    blocks.into_iter().filter(pays).filter(is_large).map(|(block, _)| block).take_while(has_room).collect()
 }
 
 /// Transposes the matrix of `rows` rows that `vectors` hold, one of whose sides is the number of lanes.

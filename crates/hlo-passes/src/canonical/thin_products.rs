@@ -22,6 +22,8 @@ const MIN_ROWS: usize = 64;
 const MAX_SMALL_COLUMNS: usize = 12;
 const MAX_SMALL_DEPTH: usize = 32;
 const MAX_SMALL_ELEMENTS: usize = 160;
+/// The vectorizer gathers the rows of a smaller array instead of transposing them.
+const MIN_TRANSPOSED_ELEMENTS: usize = 4096;
 
 pub(super) fn is_thin(op: &Op, operands: [&ArrayShape; 2], result: &ArrayShape) -> bool {
     matches!(op, Op::Dot(dot) if applies_small_matrix(dot, operands))
@@ -38,6 +40,7 @@ fn applies_small_matrix(dot: &Dot, [lhs, rhs]: [&ArrayShape; 2]) -> bool {
         (2..=MAX_SMALL_COLUMNS).contains(&columns)
             && columns * depth <= MAX_SMALL_ELEMENTS
             && rows >= MIN_ROWS
+            && (rows * batch * columns.min(depth) >= MIN_TRANSPOSED_ELEMENTS || columns.max(depth) <= MAX_STRIDE)
             && depth <= max_depth
             && contiguous_run(large, contracting) == depth
     };

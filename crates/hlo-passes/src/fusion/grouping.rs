@@ -319,7 +319,7 @@ impl Grouper<'_> {
         }
         // A use that always reads the same piece computes only that piece, as a gather does with its stacked indices.
         if let Op::Concatenate { dimension } = instruction.op
-            && total_trips <= count
+            && (NEGLIGIBLE_TRIPS..=count).contains(&total_trips)
             && uses.iter().all(|usage| usage.site == uses[0].site && usage.position[dimension].terms().is_empty())
         {
             return true;

@@ -13,7 +13,7 @@ fn significand_and_exponent(x: Value<'_>) -> (Value<'_>, Value<'_>) {
 /// Long division of the significands, by as many bits at a time as fit in 64.
 pub(crate) fn remainder<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
     let builder = x.builder();
-    if builder.arithmetic().has_fmod {
+    if builder.arithmetic().has_library {
         return x.binary(Binary::Remainder, y);
     }
     let (x, y) = (x.splat(y.lanes()), y.splat(x.lanes()));

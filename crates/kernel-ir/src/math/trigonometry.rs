@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_1_PI, FRAC_2_PI};
 use super::coefficients::{COS, COT, FUSED_SIN, HALF_PI_PARTS, SIN, WIDE_HALF_PI_PARTS};
 use super::large_angle::{self, Step};
 use super::{horner, odd_polynomial_of, polynomial, round_product, two_to};
-use crate::{Cast, Scalar, Value};
+use crate::{Cast, Library, Scalar, Value};
 
 /// `x - count * quarter_turns * π/2`.
 fn subtract_parts<'b>(x: Value<'b>, count: Value<'b>, quarter_turns: f64, parts: &[f64]) -> Value<'b> {
@@ -22,6 +22,17 @@ fn subtract_widened<'b>(x: Value<'b>, count: Value<'b>, quarter_turns: f64) -> V
 fn with_large_angles<'b>(x: Value<'b>, usual: Value<'b>, of_large_angle: impl FnOnce() -> Value<'b>) -> Value<'b> {
     let is_large = x.abs().gt(two_to(large_angle::least_exponent(x)));
     x.builder().replace_if_any(is_large, usual, || is_large.select(of_large_angle(), usual))
+}
+
+/// A scalar's large angles are left to the runtime, if there is one. Written out they would be no faster, and would
+/// double the compile time of programs with many scalar angles.
+fn is_left_to_library(x: Value<'_>) -> bool {
+    x.lanes() == 1 && x.builder().arithmetic().has_library
+}
+
+/// Replaces `usual` by the runtime's `function`, or else by `written_out`, where the angle is large.
+fn finish<'b>(x: Value<'b>, usual: Value<'b>, function: Library, written_out: impl FnOnce() -> Value<'b>) -> Value<'b> {
+    with_large_angles(x, usual, || if is_left_to_library(x) { x.call(function) } else { written_out() })
 }
 
 /// `sin(|x| + quarter_turns * π/2)` of a large `F64`.
@@ -63,6 +74,7 @@ fn single_sine<'b>(
     x: Value<'b>,
     count: Value<'b>,
     parity: Value<'b>,
+    function: Library,
     reduce_large: impl FnOnce() -> Value<'b>,
 ) -> Value<'b> {
     let (rough, r) = if x.builder().arithmetic().fuse_multiply_add {
@@ -73,6 +85,9 @@ fn single_sine<'b>(
         let r = subtract_widened(x, count, 2.0);
         (r, r)
     };
+    if is_left_to_library(x) {
+        return with_large_angles(x, reduced_sine(negated_if_odd(r, parity), rough * rough), || x.call(function));
+    }
     let r = with_large_angles(x, negated_if_odd(r, parity), reduce_large);
     reduced_sine(r, with_large_angles(x, rough * rough, || r * r))
 }
@@ -91,18 +106,18 @@ fn sine_in_quadrant<'b>(r: Value<'b>, quadrant: Value<'b>) -> Value<'b> {
 
 pub(crate) fn sin(x: Value<'_>) -> Value<'_> {
     if x.scalar() == Scalar::F64 {
-        return with_large_angles(x, double_sine(x, 0), || odd(x, large_double_sine(x, 0)));
+        return finish(x, double_sine(x, 0), Library::Sin, || odd(x, large_double_sine(x, 0)));
     }
     let k = round_product(x, FRAC_1_PI, 0);
-    single_sine(x, k.value, k.bits, || odd(x, reduce_large_single(x, 0)))
+    single_sine(x, k.value, k.bits, Library::Sin, || odd(x, reduce_large_single(x, 0)))
 }
 
 pub(crate) fn cos(x: Value<'_>) -> Value<'_> {
     if x.scalar() == Scalar::F64 {
-        return with_large_angles(x, double_sine(x, 1), || large_double_sine(x, 1));
+        return finish(x, double_sine(x, 1), Library::Cos, || large_double_sine(x, 1));
     }
     let k = round_product(x.abs().mul_add(FRAC_1_PI, 0.5), 1.0, 0);
-    single_sine(x.abs(), k.value - 0.5, k.bits, || reduce_large_single(x, 1))
+    single_sine(x.abs(), k.value - 0.5, k.bits, Library::Cos, || reduce_large_single(x, 1))
 }
 
 pub(crate) fn tan(x: Value<'_>) -> Value<'_> {
@@ -112,7 +127,7 @@ pub(crate) fn tan(x: Value<'_>) -> Value<'_> {
     } else {
         subtract_parts(x, k.value, 1.0, HALF_PI_PARTS.double)
     };
-    with_large_angles(x, tangent_in_quadrant(r, k.bits), || {
+    finish(x, tangent_in_quadrant(r, k.bits), Library::Tan, || {
         let (quadrant, r) = match x.scalar() {
             Scalar::F32 => large_angle::reduce_single(x, 0, Step::QuarterTurn),
             _ => large_angle::reduce_double(x),
