@@ -1,20 +1,23 @@
-//! The generated kernel that finishes blocks of the output, and the large arrays that it goes through.
+//! The epilogue: a generated kernel that applies elementwise ops, such as a bias and an activation, to each finished
+//! part of the output while that part is still in cache.
 
 use std::ops::Range;
 
+use super::prefetch_queue::PrefetchQueue;
 use super::tile::STRIP_BYTES;
-use super::upcoming::Upcoming;
 use crate::addresses::{Access, Address, Addresses, Binder, BoundKernel};
 use crate::error::Invalid;
 use crate::program::{KernelCall, Slice};
 
-/// A smaller array is assumed to be in cache.
+/// An array smaller than this is assumed to be in cache, and is not prefetched.
 const MIN_STREAM_BYTES: usize = 128 << 10;
 
-/// More would push each other out of the cache.
+/// At most this many arrays are prefetched. More would evict each other from the cache.
 const MAX_STREAMS: usize = 8;
 
-/// An array with an element for each of the output's. It is only prefetched, so its layout may be guessed wrongly.
+/// A large array that the epilogue reads or writes, with one element for each element of the output.
+///
+/// The array is assumed to be laid out like the output. A wrong guess only wastes prefetches.
 struct Stream {
     address: Address,
     element_bytes: usize,
@@ -52,18 +55,19 @@ impl Epilogue {
         !self.streams.is_empty()
     }
 
-    /// Asks for a block of each stream. The pieces of its rows are too short for the processor's own prefetchers.
+    /// Queues prefetches for a rectangle of each stream. The rows of the rectangle are too short for the hardware
+    /// prefetchers to detect.
     pub(super) fn prefetch(
         &self,
         addresses: Addresses<'_>,
         [rows, columns]: [Range<usize>; 2],
         row_length: usize,
-        upcoming: &mut Upcoming<'_>,
+        prefetches: &mut PrefetchQueue<'_>,
     ) {
         for row in rows {
             for &Stream { address, element_bytes } in &self.streams {
                 let start = addresses.get(address).0.addr() + (row * row_length + columns.start) * element_bytes;
-                upcoming.add(start, STRIP_BYTES, (columns.len() * element_bytes).div_ceil(STRIP_BYTES));
+                prefetches.add(start, STRIP_BYTES, (columns.len() * element_bytes).div_ceil(STRIP_BYTES));
             }
         }
     }

@@ -1,41 +1,48 @@
-//! One run of a contraction, divided into tasks. How it is divided never changes a result.
+//! Divides one execution of a contraction into tasks for the threads.
+//!
+//! A task is one combination of a batch, a segment of the depth, a range of rows and a range of columns. The ranges
+//! depend on the number of threads, but no sum crosses them, so they never change a result.
 
 use std::ops::Range;
 
 use super::epilogue::Epilogue;
 use super::matrix_vector;
-use super::plan::{Method, Plan};
+use super::plan::{GemmPlan, Method};
+use super::prefetch_queue::PrefetchQueue;
 use super::tile::MAX_TILE_ROWS;
 use super::tiling::Tiling;
-use super::upcoming::Upcoming;
 use crate::addresses::Addresses;
 use crate::program::EPILOGUE_COLUMN_MULTIPLE;
 use crate::team::{Pointer, Team};
 
-/// Enough tasks for stealing to even out the load.
+/// This many tasks for each thread are enough for work stealing to even out the load.
 const TASKS_PER_THREAD: usize = 4;
 
-/// With fewer rows, packing the right operand once more costs too much.
+/// Every task packs its own copy of the right operand. A task with fewer rows than this spends too long doing so.
 const MIN_TASK_ROWS: usize = 96;
 
+/// The number of partial sums that one task of [`Job::add_segments`] should add.
 const REDUCTION_GRAIN_ELEMENTS: usize = 8192;
 
-/// A range cut into nearly equal parts at multiples of a unit.
+/// The range `0..total`, split into nearly equal parts whose boundaries are multiples of `unit`.
 #[derive(Clone, Copy, Debug)]
-struct Cut {
+struct Partition {
     total: usize,
     unit: usize,
     units: usize,
     parts: usize,
 }
 
-impl Cut {
+impl Partition {
     fn new(total: usize, unit: usize, max_length: usize) -> Self {
         let units = total.div_ceil(unit);
         Self { total, unit, units, parts: units.div_ceil((max_length / unit).max(1)) }
     }
 
-    /// Adds parts, up to `max_parts`, until they and `others` make a multiple of `threads` that reaches `tasks`.
+    /// Raises the number of parts, up to `max_parts`, to make about `tasks` tasks in all.
+    ///
+    /// The other indices already make `others` tasks, so the total is `parts * others`. A total that is a multiple of
+    /// `threads` is preferred, because then no thread idles at the end.
     fn refine(&mut self, others: usize, threads: usize, tasks: usize, max_parts: usize) {
         let max_parts = max_parts.min(self.units).max(self.parts);
         let wanted = tasks.div_ceil(others).clamp(self.parts, max_parts);
@@ -53,39 +60,40 @@ impl Cut {
     }
 }
 
-/// A block of one batch's output, summed over one segment of the depth.
+/// A rectangle of one batch's output, summed over one segment of the depth.
 pub(super) struct Task {
     batch: usize,
     pub(super) rows: Range<usize>,
     pub(super) columns: Range<usize>,
     pub(super) depth: Range<usize>,
-    /// Where the batch starts in each array.
+    /// This pointer and the next two are the address of the task's batch in each array.
     pub(super) lhs: *const u8,
     pub(super) rhs: *const u8,
     pub(super) output: *mut u8,
 }
 
+/// One execution of a contraction: the addresses of its arrays, and their division into tasks.
 pub(super) struct Job<'a> {
-    pub(super) plan: &'a Plan,
+    pub(super) plan: &'a GemmPlan,
     lhs: Pointer,
     rhs: Pointer,
     output: Pointer,
-    /// One more output for each segment but the first.
+    /// The first segment is summed in the output. Each other segment is summed in an array of the same size here.
     partial_outputs: Pointer,
     epilogue: Option<(&'a Epilogue, Addresses<'a>)>,
-    rows: Cut,
-    columns: Cut,
+    rows: Partition,
+    columns: Partition,
 }
 
 impl<'a> Job<'a> {
     pub(super) fn new(
-        plan: &'a Plan,
+        plan: &'a GemmPlan,
         tiling: &Tiling,
         [lhs, rhs, output, partial_outputs]: [Pointer; 4],
         epilogue: Option<(&'a Epilogue, Addresses<'a>)>,
         threads: usize,
     ) -> Self {
-        let (rows, columns) = cut(plan, tiling, threads);
+        let (rows, columns) = partition(plan, tiling, threads);
         Self { plan, lhs, rhs, output, partial_outputs, epilogue, rows, columns }
     }
 
@@ -93,6 +101,7 @@ impl<'a> Job<'a> {
         self.plan.batches * self.plan.segments * self.rows.parts * self.columns.parts
     }
 
+    /// Decodes the number of a task. The columns vary fastest, then the rows, the segment and the batch.
     pub(super) fn task(&self, mut index: usize) -> Task {
         let plan = self.plan;
         let mut digit = |base: usize| {
@@ -122,40 +131,41 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Rows are finished in multiples of this, up to the last of a task.
+    /// Except at the end of a task, [`Self::finish`] must be given a multiple of this many rows.
     pub(super) fn row_multiple(&self) -> usize {
         if self.plan.is_transposed { EPILOGUE_COLUMN_MULTIPLE } else { 1 }
     }
 
-    /// Turns the plan's rows and columns into the output's.
+    /// Converts the plan's rows and columns to the output's, which differ if the plan swapped the operands.
     fn orient<T>(&self, rows: T, columns: T) -> (T, T) {
         if self.plan.is_transposed { (columns, rows) } else { (rows, columns) }
     }
 
-    /// The rows, counted through all batches, and the columns of the output that a block of a task's batch is.
+    /// Converts a rectangle of a task to the epilogue's coordinates, in which rows are numbered through all batches.
     fn output_block(&self, task: &Task, rows: Range<usize>, columns: Range<usize>) -> [Range<usize>; 2] {
         let (rows, columns) = self.orient(rows, columns);
         let first = task.batch * self.orient(self.plan.rows, self.plan.columns).0;
         [first + rows.start..first + rows.end, columns]
     }
 
-    /// Whether [`Self::finish`] goes through large arrays besides the output.
+    /// Whether [`Self::finish`] runs an epilogue that reads or writes large arrays besides the output.
     pub(super) fn has_streams(&self) -> bool {
         self.plan.segments == 1 && self.epilogue.is_some_and(|(epilogue, _)| epilogue.has_streams())
     }
 
-    /// Asks for what finishing a block of a task needs.
-    pub(super) fn prefetch(&self, task: &Task, [rows, columns]: [Range<usize>; 2], upcoming: &mut Upcoming<'_>) {
+    /// Queues prefetches of the data that the epilogue will need for a rectangle of a task.
+    pub(super) fn prefetch(&self, task: &Task, [rows, columns]: [Range<usize>; 2], prefetches: &mut PrefetchQueue<'_>) {
         if let Some((epilogue, addresses)) = self.epilogue {
             let row_length = self.orient(self.plan.rows, self.plan.columns).1;
-            epilogue.prefetch(addresses, self.output_block(task, rows, columns), row_length, upcoming);
+            epilogue.prefetch(addresses, self.output_block(task, rows, columns), row_length, prefetches);
         }
     }
 
-    /// Reports that `rows` of a task are in the output.
+    /// Runs the epilogue on `rows` of a task, whose sums are complete. If there are several segments, the epilogue
+    /// waits for [`Self::add_segments`] instead.
     ///
     /// # Safety
-    /// It is reported once, by the thread that runs the task.
+    /// Each row is finished once, by the thread that runs the task.
     pub(super) unsafe fn finish(&self, task: &Task, rows: Range<usize>) {
         if let (Some((epilogue, addresses)), 1) = (self.epilogue, self.plan.segments) {
             let [rows, columns] = self.output_block(task, rows, task.columns.clone());
@@ -164,6 +174,8 @@ impl<'a> Job<'a> {
         }
     }
 
+    /// Adds the partial outputs to the output in the order of their segments, and then runs the epilogue.
+    ///
     /// # Safety
     /// All tasks are done.
     pub(super) unsafe fn add_segments(&self, team: &mut Team<'_>) {
@@ -185,24 +197,27 @@ impl<'a> Job<'a> {
     }
 }
 
-fn cut(plan: &Plan, tiling: &Tiling, threads: usize) -> (Cut, Cut) {
+/// Splits the rows and the columns, first so that a task fits in the cache, and then so that every thread has work.
+fn partition(plan: &GemmPlan, tiling: &Tiling, threads: usize) -> (Partition, Partition) {
     let (column_unit, max_columns) = match plan.method {
         Method::Tiles => (tiling.panel_columns.max(EPILOGUE_COLUMN_MULTIPLE), tiling.block_columns),
         Method::SumScaledRows => (4 * EPILOGUE_COLUMN_MULTIPLE, matrix_vector::MAX_COLUMNS),
         Method::DotColumns => (EPILOGUE_COLUMN_MULTIPLE, matrix_vector::MAX_COLUMNS),
     };
-    let mut columns = Cut::new(plan.columns, column_unit, max_columns);
+    let mut columns = Partition::new(plan.columns, column_unit, max_columns);
     // The rows of a transposed plan are the columns of the epilogue.
     let row_unit = if plan.is_transposed { 3 * EPILOGUE_COLUMN_MULTIPLE } else { MAX_TILE_ROWS };
-    let mut rows = Cut::new(plan.rows, row_unit, tiling.max_task_rows);
+    let mut rows = Partition::new(plan.rows, row_unit, tiling.max_task_rows);
     if threads > 1 {
         let (others, tasks) = (plan.batches * plan.segments, threads * TASKS_PER_THREAD);
-        // Threads that divide the rows each read all of the right operand. But they keep the rows that the kernels
-        // before and after this one give them.
+        // Splitting the rows makes every thread read all of the right operand. In return each thread works on the same
+        // rows as in the kernels before and after this one, so those rows stay in its cache. Split the rows unless the
+        // right operand is larger than the left operand and the output together.
         if plan.depth.saturating_mul(plan.columns) <= plan.rows.saturating_mul(plan.depth + plan.columns) {
             rows.refine(others, threads, tasks.div_ceil(columns.parts), plan.rows / MIN_TASK_ROWS);
         }
-        // Short rows of a matrix are read more slowly than long ones.
+        // Splitting the columns shortens the contiguous pieces that `SumScaledRows` reads, which slows it down. So that
+        // method gets only one task for each thread.
         let column_tasks = if plan.method == Method::SumScaledRows { threads } else { tasks };
         let min_columns = tiling.min_task_columns.min(plan.rows / rows.parts).max(1);
         columns.refine(others * rows.parts, threads, column_tasks, plan.columns.div_ceil(min_columns));

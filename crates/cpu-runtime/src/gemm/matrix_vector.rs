@@ -1,26 +1,30 @@
-//! Products with one row. They read the matrix once, in place and in the order of its memory.
+//! Products of a vector and a matrix.
+//!
+//! Each element of the matrix is used only once, so packing could not pay. The matrix is read in place, in the order in
+//! which it lies in memory. A *line* here is a row or a column of the matrix, whichever is contiguous.
 
 use bytemuck::Pod;
 
 use super::job::{Job, Task};
+use super::loop_nest::{Run, Runs};
 use super::pack::Pack;
 use super::plan::{MAX_DOT_DEPTH, Method};
 use super::simd::{Load, MAX_LANES, Vector, prefetch};
-use super::walk::{Run, Runs};
 use crate::scratch::{carve, carved_bytes};
 
-/// The sums of this many columns stay in the first-level cache.
+/// The greatest number of columns in a task. Their sums fit in the first-level cache.
 pub(super) const MAX_COLUMNS: usize = 4096;
 
 pub(super) const SCRATCH_BYTES: usize =
     carved_bytes(MAX_DOT_DEPTH, size_of::<f64>()) + carved_bytes(MAX_COLUMNS, size_of::<f64>());
 
-/// The rows or columns of the matrix that are read side by side.
+/// The number of lines of the matrix that are read side by side.
 const LINES_AT_ONCE: usize = 4;
 
 const PREFETCH_LEAD_BYTES: usize = 2048;
 
-/// About the same lead, for lines of a few vectors that need not follow each other.
+/// The prefetch distance, in lines, when a line is only a few vectors long. It comes to about as many bytes as
+/// [`PREFETCH_LEAD_BYTES`], and also works if the lines are not adjacent.
 const SHORT_LINES_AHEAD: usize = 32;
 
 /// A dot product has this many bytes of partial sums on every instruction set, so that all add in the same order.
@@ -31,23 +35,24 @@ const MAX_PARTIAL_VECTORS: usize = 4;
 pub(super) struct MatrixVector {
     vector: *const u8,
     matrix: *const u8,
-    /// Of the other index, in bytes.
+    /// The distance in bytes between two lines of the matrix.
     stride: usize,
     depth: usize,
     columns: usize,
-    /// Aligned, and written up to a whole number of vectors.
+    /// The sums. The array is aligned for vectors, and is written up to a whole number of them.
     output: *mut u8,
 }
 
-/// Prefetches the next lines of the matrix while these are read.
-struct Ahead {
+/// Prefetches the next lines of the matrix while the current lines are read.
+struct Prefetcher {
     next: *const u8,
     line_step: usize,
     step: usize,
 }
 
-impl Ahead {
-    /// Memory delivers one stream faster than several, so lines that follow each other are asked for in order.
+impl Prefetcher {
+    /// Memory delivers one sequential stream faster than several. So adjacent lines are prefetched in the order of
+    /// their addresses, and other lines side by side.
     #[inline(always)]
     fn new(first_line: *const u8, stride: usize, line_bytes: usize, step_bytes: usize) -> Self {
         let next = first_line.wrapping_add(LINES_AT_ONCE * stride);
@@ -72,8 +77,10 @@ impl Ahead {
     }
 }
 
+/// Runs one task, block by block.
+///
 /// # Safety
-/// Nobody else runs this task.
+/// No other thread runs this task.
 pub(super) unsafe fn run(job: &Job<'_>, task: &Task, mut scratch: &mut [u8]) {
     let plan = job.plan;
     let (lhs, rhs) = (&plan.lhs, &plan.rhs);
@@ -121,7 +128,7 @@ pub(super) unsafe fn run(job: &Job<'_>, task: &Task, mut scratch: &mut [u8]) {
     unsafe { job.finish(task, 0..1) };
 }
 
-/// For contiguous columns. Each sum runs through the depth in order.
+/// Multiplies by a matrix whose rows are contiguous. Each output is summed through the depth in order.
 ///
 /// # Safety
 /// The CPU has the instruction set, and all that `product` describes is in bounds.
@@ -138,15 +145,16 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
             for (row, factor) in factors.iter_mut().enumerate() {
                 *factor = V::splat(*vector.cast::<V::Scalar>().add(first_row + row));
             }
-            let mut ahead = Ahead::new(from.cast(), stride, columns * size_of::<E>(), V::LANES * size_of::<E>());
+            let mut prefetcher =
+                Prefetcher::new(from.cast(), stride, columns * size_of::<E>(), V::LANES * size_of::<E>());
             for _ in 0..vectors {
                 let mut sum = *to;
                 for (row, &factor) in factors.iter().enumerate() {
-                    ahead.prefetch(row);
+                    prefetcher.prefetch(row);
                     sum = <V as Load<E>>::load(from.byte_add(row * stride)).mul_add(factor, sum);
                 }
                 *to = sum;
-                ahead.advance();
+                prefetcher.advance();
                 (from, to) = (from.add(V::LANES), to.add(1));
             }
             if tail > 0 {
@@ -157,7 +165,8 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
         }
     }
 
-    /// Sums that go through memory wait longer for each other than a few vectors take to arrive.
+    /// Keeps the sums of a narrow matrix in registers. In memory, each addition would wait for the previous row's
+    /// store, which takes longer than loading a row of a few vectors.
     #[inline(always)]
     unsafe fn add_in_registers<V: Vector + Load<E>, E: Pod, const VECTORS: usize>(product: &MatrixVector) {
         let &MatrixVector { vector, matrix, stride, depth, columns, output } = product;
@@ -201,8 +210,10 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
     }
 }
 
-/// For contiguous depth. Positions take turns among the partial sums, whose upper half is then added to the lower
-/// half until one is left.
+/// Multiplies by a matrix whose columns are contiguous.
+///
+/// Each output has 64 bytes of partial sums, which is 16 for `f32`, and position `i` of the depth is added to sum `i %
+/// 16`. At the end the upper half of the partial sums is added to the lower half, until one sum is left.
 ///
 /// # Safety
 /// The CPU has the instruction set, and all that `product` describes is in bounds.
@@ -237,7 +248,7 @@ pub(super) unsafe fn dot_columns<V: Vector + Load<E>, E: Pod>(product: &MatrixVe
     }
 }
 
-/// One vector of partial sums for each of a few columns.
+/// Returns one vector of partial sums for each of `COLUMNS` columns.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
 unsafe fn partial_dots<V: Vector + Load<E>, E: Pod, const COLUMNS: usize>(
@@ -255,20 +266,20 @@ unsafe fn partial_dots<V: Vector + Load<E>, E: Pod, const COLUMNS: usize>(
     unsafe {
         let mut sums = [[V::zero(); COLUMNS]; MAX_PARTIAL_VECTORS];
         let round_bytes = parts * V::LANES * size_of::<E>();
-        let mut ahead = Ahead::new(elements(0, 0).cast(), stride, depth * size_of::<E>(), round_bytes);
+        let mut prefetcher = Prefetcher::new(elements(0, 0).cast(), stride, depth * size_of::<E>(), round_bytes);
         for round in 0..rounds {
             for part in 0..parts {
                 let position = (round * parts + part) * V::LANES;
                 let factors = <V as Load<V::Scalar>>::load(factors(position));
                 for column in 0..COLUMNS {
                     if part == 0 {
-                        ahead.prefetch(column);
+                        prefetcher.prefetch(column);
                     }
                     sums[part][column] =
                         <V as Load<E>>::load(elements(column, position)).mul_add(factors, sums[part][column]);
                 }
             }
-            ahead.advance();
+            prefetcher.advance();
         }
         if tail > 0 {
             // Even a part with nothing left adds its zeros, which can change the sign of a zero.

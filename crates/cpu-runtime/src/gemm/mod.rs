@@ -1,28 +1,68 @@
-//! Contractions: every dot and convolution. `docs/runtime.md` gives the design and the order of summation.
+//! Matrix multiplication (GEMM), which runs the contraction thunks that dots and convolutions compile to.
+//!
+//! A contraction computes `output[batch, row, column] = Σ lhs[batch, row, depth] * rhs[batch, depth, column]`. Other
+//! libraries call the rows M, the columns N and the depth K. Each of the four indices may stand for several axes with
+//! arbitrary strides ([`loop_nest`]), which is how a convolution reads its windows without copying them.
+//!
+//! A product with a single row or column goes to [`matrix_vector`]. Any other product is divided up as follows, from
+//! the largest part to the smallest.
+//!
+//! | Part | What it is | File |
+//! |---|---|---|
+//! | Segment | A range of the depth with its own copy of the output. Only small outputs have more than one | [`plan`] |
+//! | Task | A rectangle of the output, summed over one segment by one thread | [`job`] |
+//! | Block | A task's columns of the right operand, over at most 384 positions of the depth | [`tiled`] |
+//! | Panel | As many columns of a block as the microkernel handles at once, such as 64 | [`panels`] |
+//! | Tile | Up to 6 rows times one panel. The microkernel keeps a tile's sums in registers | [`tile`] |
+//!
+//! # Packing
+//!
+//! For each position of the depth, the microkernel loads one line of a panel as whole vectors, and broadcasts one
+//! element from each of its rows of the left operand. Broadcasts work at any stride, so the left operand is usually
+//! read in place. The right operand is usually *packed*: copied to scratch memory, panel by panel, in exactly the order
+//! in which the microkernel loads it. With panels of 2 columns, a block of depth 3 and 4 columns is packed like this:
+//!
+//! ```text
+//!    right operand        packed block
+//!     a0 a1 a2 a3         a0 a1 b0 b1 c0 c1   a2 a3 b2 b3 c2 c3
+//!     b0 b1 b2 b3         └─── panel 0 ───┘   └─── panel 1 ───┘
+//!     c0 c1 c2 c3
+//! ```
+//!
+//! In the operand, `b0` may lie kilobytes after `a0`, on another page and in the same cache set. In the packed block it
+//! follows at once. Packing also converts narrow floats and undoes any transposition, so one microkernel serves all
+//! types and layouts. The copy is made once, and every row of tiles in the task then reads it from the second-level
+//! cache. [`tiling`] decides whether that pays for each operand, and [`panels`] explains how the next block is packed
+//! while the current one is being multiplied.
+//!
+//! # Order of summation
+//!
+//! Segments and blocks fix the order of additions, and [`plan`] derives both from sizes, strides and types. Tasks,
+//! panels and tiles only divide the output, so neither the number of threads nor the instruction set changes a result.
 
 mod epilogue;
 mod job;
+mod loop_nest;
 mod matrix_vector;
 mod pack;
 mod pairs;
 mod panels;
 mod plan;
+mod prefetch_queue;
 mod rows;
 mod simd;
-mod start;
+mod start_index;
 #[cfg(test)]
 mod tests;
 mod tile;
 mod tiled;
 mod tiling;
-mod upcoming;
-mod walk;
 
 use self::epilogue::Epilogue;
 use self::job::Job;
-use self::plan::{Method, Plan};
+use self::plan::{GemmPlan, Method};
 pub(crate) use self::simd::InstructionSet;
-use self::start::BoundStart;
+use self::start_index::StartIndex;
 use self::tiling::Tiling;
 use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
 use crate::error::Invalid;
@@ -31,19 +71,20 @@ use crate::scratch::ScratchSize;
 use crate::steps::Routine;
 use crate::team::{Pointer, Tasks, Team};
 
-/// About three microseconds of work, in vector multiply-adds.
+/// A product with fewer vector multiply-adds than this, about three microseconds of work, runs on one thread.
 const MIN_PARALLEL_OPERATIONS: usize = 20_000;
 
-/// A product with few rows is bound by its loads, and takes as long as one with this many.
+/// A product with few rows is limited by its loads, and takes as long as a product with this many rows.
 const MIN_EFFECTIVE_ROWS: usize = 4;
 
+/// A contraction thunk that has been validated and planned, and is ready to run.
 pub(crate) struct ContractionStep {
-    plan: Plan,
+    plan: GemmPlan,
     tiling: Tiling,
     is_parallel: bool,
     lhs: Address,
     rhs: Address,
-    starts: Vec<BoundStart>,
+    start_indices: Vec<StartIndex>,
     output: Address,
     epilogue: Option<Epilogue>,
 }
@@ -54,7 +95,7 @@ impl ContractionStep {
         instruction_set: InstructionSet,
         binder: &mut Binder<'_>,
     ) -> Result<Self, Invalid> {
-        let plan = Plan::new(contraction, instruction_set)?;
+        let plan = GemmPlan::new(contraction, instruction_set)?;
         let &Contraction { lhs, rhs, output, .. } = contraction;
         require_disjoint(&[lhs, rhs], &[output])?;
         let (lhs, rhs) = if plan.is_transposed { (rhs, lhs) } else { (lhs, rhs) };
@@ -64,10 +105,10 @@ impl ContractionStep {
             is_parallel: vectors.saturating_mul(plan.depth) >= MIN_PARALLEL_OPERATIONS,
             lhs: binder.array(lhs, Access::Read, plan.lhs.extent, plan.lhs.element_bytes)?,
             rhs: binder.array(rhs, Access::Read, plan.rhs.extent, plan.rhs.element_bytes)?,
-            starts: contraction
+            start_indices: contraction
                 .starts
                 .iter()
-                .map(|start| BoundStart::new(start, &plan, binder))
+                .map(|start| StartIndex::new(start, &plan, binder))
                 .collect::<Result<_, _>>()?,
             output: binder.array(output, Access::Write, plan.output_count(), plan.element_bytes)?,
             epilogue: contraction
@@ -93,9 +134,9 @@ impl Routine for ContractionStep {
 
     unsafe fn run(&self, addresses: Addresses<'_>, team: &mut Team<'_>) {
         let (mut lhs, mut rhs) = (addresses.get(self.lhs), addresses.get(self.rhs));
-        for start in &self.starts {
+        for index in &self.start_indices {
             // SAFETY: the caller's promises are the same.
-            let [in_lhs, in_rhs] = unsafe { start.offsets(addresses) };
+            let [in_lhs, in_rhs] = unsafe { index.offsets(addresses) };
             lhs = Pointer(lhs.at(in_lhs * self.plan.lhs.element_bytes));
             rhs = Pointer(rhs.at(in_rhs * self.plan.rhs.element_bytes));
         }

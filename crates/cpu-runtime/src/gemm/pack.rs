@@ -1,18 +1,24 @@
-//! Copies part of an operand into lines of contiguous lanes, converting and transposing on the way.
+//! The packing kernel, which copies part of an operand into contiguous lines of the output's type.
+//!
+//! A *line* is one row of the copy, and a *lane* is a position within a line. For the right operand the lanes are
+//! columns, and there is a line for each position of the depth. For the left operand the lanes are the depth, and there
+//! is a line for each row. The source's layout selects one of three methods: vector copies if its lanes are contiguous,
+//! transposition in registers if its lines are, and otherwise a gather of single elements.
 
 use bytemuck::Pod;
 
+use super::loop_nest::Runs;
 use super::simd::{Load, MAX_LANES, Vector};
-use super::walk::Runs;
 
-/// `target[line][lane] = source[lines[line] + lanes[lane]]`.
+/// The arguments of the copy `target[line][lane] = source[lines[line] + lanes[lane]]`.
 pub(super) struct Pack<'a> {
     pub(super) source: *const u8,
     pub(super) lanes: Runs<'a>,
     pub(super) lines: Runs<'a>,
     pub(super) target: *mut u8,
     pub(super) target_stride: usize,
-    /// Whether lines may be written up to a whole number of vectors. Only a transposition heeds a refusal.
+    /// Whether a line may be padded to a whole number of vectors. Only the transposition obeys `false`, and only
+    /// transposing into the real output needs it.
     pub(super) may_pad: bool,
 }
 
@@ -31,7 +37,8 @@ pub(super) unsafe fn pack<V: Vector + Load<E>, E: Pod>(pack: &Pack<'_>) {
             for index in 0..run.count {
                 sources[count] = pack.source.add(run.offset + index * pack.lanes.step).cast();
                 (count, remaining) = (count + 1, remaining - 1);
-                // The lanes past the last repeat earlier ones, which is harmless.
+                // In a last, partial vector, the spare entries of `sources` still point to earlier lanes. Reading them
+                // again is harmless.
                 if count == V::LANES || remaining == 0 {
                     if pack.lines.step == size_of::<E>() {
                         transpose::<V, E>(
@@ -51,7 +58,7 @@ pub(super) unsafe fn pack<V: Vector + Load<E>, E: Pod>(pack: &Pack<'_>) {
     }
 }
 
-/// For lanes that are contiguous in the source.
+/// Packs a source whose lanes are contiguous.
 #[inline(always)]
 unsafe fn copy<V: Vector + Load<E>, E: Pod>(pack: &Pack<'_>) {
     let &Pack { source, lanes, lines, target_stride, .. } = pack;
@@ -88,7 +95,8 @@ unsafe fn copy<V: Vector + Load<E>, E: Pod>(pack: &Pack<'_>) {
     }
 }
 
-/// One vector of lanes, for lines that are contiguous in the source.
+/// Packs one vector of lanes, from a source in which consecutive lines are adjacent. It loads a square of elements with
+/// one vector for each lane, and transposes the square in registers.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
 unsafe fn transpose<V: Vector + Load<E>, E: Pod>(
@@ -128,7 +136,7 @@ unsafe fn transpose<V: Vector + Load<E>, E: Pod>(
     }
 }
 
-/// One vector of lanes, an element at a time.
+/// Packs one vector of lanes from a source with any strides, an element at a time.
 #[inline(always)]
 unsafe fn gather<V: Vector + Load<E>, E: Pod>(
     sources: &[*const E; MAX_LANES],

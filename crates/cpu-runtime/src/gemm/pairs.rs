@@ -1,13 +1,19 @@
-//! What the general product needs to multiply `bf16` operands two steps of the depth at a time, with the same bits.
+//! Lets the general product multiply `bf16` operands two positions of the depth at a time.
+//!
+//! AVX-512 BF16 has an instruction that computes `sum + a0 * b0 + a1 * b1`, where each 32-bit lane of an operand holds
+//! a *pair* of `bf16` values. The result has the same bits as two multiply-adds, except that the instruction flushes
+//! subnormals to zero. So packing records the smallest exponent of each operand, and a block in which a subnormal could
+//! arise is given to slower kernels that unpack the same pairs.
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 has kernels for pairs"))]
 
 use super::simd::Kernels;
 
-/// Lines of `f32` lanes that came from `bf16`, to be joined into pairs. Both sides have the same stride, in bytes.
+/// The arguments for converting packed `f32` lines, whose values came from `bf16`, to pairs. The source and the target
+/// have the same stride, in bytes.
 pub(super) struct Join {
     pub(super) source: *const u8,
-    /// Written in whole vectors.
+    /// Each line of the target is written up to a whole number of vectors.
     pub(super) target: *mut u8,
     pub(super) stride: usize,
     pub(super) lines: usize,
@@ -15,22 +21,24 @@ pub(super) struct Join {
 }
 
 pub(super) struct PairKernels {
+    /// The fast kernels, which flush subnormals to zero.
     pub(super) flushing: Kernels,
+    /// The kernels that unpack each pair for two ordinary multiply-adds.
     pub(super) exact: Kernels,
-    /// Makes one line of every two.
-    pub(super) join_lines: unsafe fn(&Join) -> Smallest,
-    /// Makes one lane of every two, and may work in place.
-    pub(super) join_lanes: unsafe fn(&Join) -> Smallest,
+    /// Merges every two lines into one line of pairs, for the right operand.
+    pub(super) join_lines: unsafe fn(&Join) -> MinExponent,
+    /// Merges every two neighbouring lanes into one pair, for the left operand. The target may be the source.
+    pub(super) join_lanes: unsafe fn(&Join) -> MinExponent,
 }
 
-/// The biased exponent of the smallest of some `bf16` values that is not zero.
+/// The biased exponent of the smallest nonzero magnitude among some `bf16` values.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Smallest(u16);
+pub(super) struct MinExponent(u16);
 
 const MANTISSA_BITS: u16 = 7;
 const EXPONENT_BIAS: u16 = 127;
 
-impl Smallest {
+impl MinExponent {
     pub(super) const NONE: Self = Self::of_magnitude(u16::MAX);
 
     pub(super) const fn of_magnitude(bits: u16) -> Self {
@@ -39,8 +47,11 @@ impl Smallest {
 }
 
 impl PairKernels {
-    /// Every sum is a multiple of the product of the operands' last places. If that is normal, nothing is flushed.
-    pub(super) fn for_operands(&self, Smallest(lhs): Smallest, Smallest(rhs): Smallest) -> &Kernels {
+    /// Chooses the fast kernels if no subnormal can arise.
+    ///
+    /// Every value of an operand is a multiple of the unit in the last place of its smallest value. So every sum is a
+    /// multiple of the product of the two units, and if that product is normal, every nonzero sum is normal too.
+    pub(super) fn for_operands(&self, MinExponent(lhs): MinExponent, MinExponent(rhs): MinExponent) -> &Kernels {
         let is_normal = lhs > 0 && rhs > 0 && lhs + rhs > EXPONENT_BIAS + 2 * MANTISSA_BITS;
         if is_normal { &self.flushing } else { &self.exact }
     }

@@ -1,26 +1,40 @@
-//! Brings blocks of the right operand to the tiles, working on the next block while they multiply this one.
+//! Packs blocks of the right operand into panels. The [parent module](super) shows the packed layout.
+//!
+//! A large right operand comes from main memory, and packing a block just before its use would leave the multipliers
+//! idle during that wait. So each thread has two buffers. While the tiles read the current block from one, the next
+//! block is fetched into the other, a part during each row of tiles. Then the buffers are swapped.
+//!
+//! For example, take an `f32` block of depth 384 and 128 columns, in a task of 96 rows. A strip holds 64 columns, so
+//! the block is 2 *bands* of 384 strips each. The task has 16 rows of tiles, so each row of tiles fetches 48 strips. If
+//! packing is a plain copy, the microkernel copies those strips itself. Otherwise the microkernel prefetches them, and
+//! [`Panels::after_tiles`] converts or transposes them while they are in cache.
+//!
+//! For each block, call [`Panels::begin`]; then [`Panels::plan_lookahead`], the microkernel and [`Panels::after_tiles`]
+//! for each row of tiles; and last [`Panels::end`].
 
 use std::mem;
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::loop_nest::Run;
 use super::pack::Pack;
-use super::pairs::{Join, Smallest};
-use super::plan::Plan;
-use super::tile::{STRIP_BYTES, STRIPS_AHEAD, Strips, prefetch_strip};
-use super::tiling::{RhsSupply, Tiling};
-use super::upcoming::Upcoming;
-use super::walk::Run;
+use super::pairs::{Join, MinExponent};
+use super::plan::GemmPlan;
+use super::prefetch_queue::PrefetchQueue;
+use super::tile::{STRIP_BYTES, STRIPS_AHEAD, StripCopies, prefetch_strip};
+use super::tiling::{RhsPacking, Tiling};
 use crate::scratch::{carve, carved_bytes};
 
-/// A block that nobody prefetched is packed this much depth at a time, so that memory is read in whole rows.
+/// A block that was not prefetched is packed in slices of this depth, each across all panels. That reads memory in
+/// whole rows, which is faster than going down one panel at a time.
 const COLD_SLICE_DEPTH: usize = 16;
 
-/// Pairs are packed as `f32` first, this much depth at a time, which stays in the first-level cache.
+/// For [pairs](super::pairs), lines are first packed as `f32` and then joined. Doing so for this much depth at a time
+/// keeps the intermediate copy in the first-level cache.
 const UNJOINED_DEPTH: usize = 32;
 
-/// A part of the right operand that is packed as a whole. It is in bounds.
+/// The part of the right operand that is packed as a unit. Its ranges are always in bounds.
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct Block {
     pub(super) source: *const u8,
@@ -28,53 +42,57 @@ pub(super) struct Block {
     pub(super) columns: Range<usize>,
 }
 
-/// Memory for a block as panels, each of which has a line of columns for every position of the depth.
+/// A buffer for one packed block: panel after panel, each with a line of columns for every position of the depth.
 struct PackedBlock {
     start: *mut u8,
+    /// The block that the buffer holds, so that a task which needs the same block does not pack it again.
     holds: Option<Block>,
-    /// Of its pairs.
-    smallest: Smallest,
+    /// The smallest exponent in the block, if the block is packed as pairs.
+    min_exponent: MinExponent,
 }
 
-/// Progress through a block, seen as bands that are one strip wide.
+/// How much of the next block has been fetched.
 ///
-/// Strips lie along the columns and follow each other through the depth, or the other way round if it is the depth
-/// that is contiguous.
-struct Ahead {
+/// A strip is contiguous in memory, so it lies *along* the operand's contiguous index, which is either the columns or
+/// the depth. The other index runs *across* the strips. A band is all the strips with the same range along. The block
+/// is fetched band by band.
+struct Lookahead {
     block: Block,
-    /// What the bands that remain cover, the current one included.
+    /// The range along the strips that the current band and the later bands cover.
     along: Range<usize>,
     across: Range<usize>,
-    /// The strips of the current band that are done.
+    /// The position, across the strips, of the next strip to fetch in the current band.
     position: usize,
-    strips_per_row: usize,
+    strips_per_tile_row: usize,
 }
 
+/// One thread's two packed blocks, and its progress in filling the next one.
 pub(super) struct Panels<'a> {
-    plan: &'a Plan,
+    plan: &'a GemmPlan,
     tiling: &'a Tiling,
     current: PackedBlock,
     next: PackedBlock,
+    /// Scratch for lines that have been packed as `f32` but not yet joined into pairs.
     unjoined: *mut u8,
-    /// The first column of the current block that is not read in place.
-    first_packed: usize,
-    ahead: Option<Ahead>,
-    /// The columns and depth that the running tiles prefetch, to be packed after them.
+    /// The microkernel reads the current block's columns before this one in place, and the others from the packed copy.
+    first_packed_column: usize,
+    lookahead: Option<Lookahead>,
+    /// The ranges of columns and depth that the running row of tiles prefetches, and that `after_tiles` will pack.
     prefetched: SmallVec<[[Range<usize>; 2]; 8]>,
     lane_runs: &'a mut [Run],
     line_runs: &'a mut [Run],
 }
 
 impl<'a> Panels<'a> {
-    fn block_bytes(plan: &Plan, tiling: &Tiling) -> usize {
+    fn block_bytes(plan: &GemmPlan, tiling: &Tiling) -> usize {
         tiling.steps(plan.block_depth) * tiling.block_columns * plan.element_bytes
     }
 
-    fn unjoined_bytes(plan: &Plan, tiling: &Tiling) -> usize {
+    fn unjoined_bytes(plan: &GemmPlan, tiling: &Tiling) -> usize {
         tiling.pairs.map_or(0, |_| UNJOINED_DEPTH * tiling.panel_columns * plan.element_bytes)
     }
 
-    pub(super) fn scratch_bytes(plan: &Plan, tiling: &Tiling) -> usize {
+    pub(super) fn scratch_bytes(plan: &GemmPlan, tiling: &Tiling) -> usize {
         let runs = |count| carved_bytes(count, size_of::<Run>());
         2 * Self::block_bytes(plan, tiling)
             + Self::unjoined_bytes(plan, tiling)
@@ -82,11 +100,11 @@ impl<'a> Panels<'a> {
             + runs(plan.block_depth)
     }
 
-    pub(super) fn new(plan: &'a Plan, tiling: &'a Tiling, scratch: &mut &'a mut [u8]) -> Self {
+    pub(super) fn new(plan: &'a GemmPlan, tiling: &'a Tiling, scratch: &mut &'a mut [u8]) -> Self {
         let mut block = || PackedBlock {
             start: carve::<u8>(scratch, Self::block_bytes(plan, tiling)).as_mut_ptr(),
             holds: None,
-            smallest: Smallest::NONE,
+            min_exponent: MinExponent::NONE,
         };
         let (current, next) = (block(), block());
         let (lane_runs, line_runs) = (carve(scratch, tiling.panel_columns), carve(scratch, plan.block_depth));
@@ -96,69 +114,74 @@ impl<'a> Panels<'a> {
             current,
             next,
             unjoined: carve::<u8>(scratch, Self::unjoined_bytes(plan, tiling)).as_mut_ptr(),
-            first_packed: 0,
-            ahead: None,
+            first_packed_column: 0,
+            lookahead: None,
             prefetched: SmallVec::new(),
             lane_runs,
             line_runs,
         }
     }
 
-    /// Makes `block` the current one, and plans to prepare `following` during `tile_rows` rows of tiles.
-    pub(super) fn begin(&mut self, block: &Block, following: Option<Block>, tile_rows: usize) {
+    /// Makes `block` the current block, and packs it unless a buffer already holds it. Also divides the fetching of
+    /// `next_block` among `tile_rows` rows of tiles.
+    pub(super) fn begin(&mut self, block: &Block, next_block: Option<Block>, tile_rows: usize) {
         let Block { columns, .. } = block;
-        self.first_packed = match self.tiling.rhs_supply {
-            RhsSupply::InPlace if columns.len() & (self.plan.kernels.lanes - 1) == 0 => columns.end,
-            RhsSupply::InPlace => columns.end - columns.len() % self.tiling.panel_columns,
+        self.first_packed_column = match self.tiling.rhs_packing {
+            RhsPacking::InPlace if columns.len() & (self.plan.kernels.lanes - 1) == 0 => columns.end,
+            RhsPacking::InPlace => columns.end - columns.len() % self.tiling.panel_columns,
             _ => columns.start,
         };
-        if self.first_packed < columns.end && self.current.holds.as_ref() != Some(block) {
+        if self.first_packed_column < columns.end && self.current.holds.as_ref() != Some(block) {
             if self.next.holds.as_ref() == Some(block) {
                 mem::swap(&mut self.current, &mut self.next);
             } else {
                 self.pack_current(block);
             }
         }
-        let following = following.filter(|following| following != block && self.next.holds.as_ref() != Some(following));
-        if following.is_some() {
-            self.next.smallest = Smallest::NONE;
+        let next_block =
+            next_block.filter(|next_block| next_block != block && self.next.holds.as_ref() != Some(next_block));
+        if next_block.is_some() {
+            self.next.min_exponent = MinExponent::NONE;
         }
-        self.ahead = following.map(|block| {
+        self.lookahead = next_block.map(|block| {
             let [along, across] = self.orient([block.columns.clone(), block.depth.clone()]);
             let bands = along.len().div_ceil(self.strip_length());
-            let mut strips_per_row = across.len().div_ceil((tile_rows / bands).max(1));
-            if self.tiling.rhs_supply != RhsSupply::CopiedAhead {
-                strips_per_row = (bands * across.len()).div_ceil(tile_rows).next_multiple_of(self.strip_multiple());
+            let mut strips_per_tile_row = across.len().div_ceil((tile_rows / bands).max(1));
+            if self.tiling.rhs_packing != RhsPacking::CopiedAhead {
+                strips_per_tile_row =
+                    (bands * across.len()).div_ceil(tile_rows).next_multiple_of(self.strip_multiple());
             }
-            Ahead { block, along, position: across.start, across, strips_per_row }
+            Lookahead { block, along, position: across.start, across, strips_per_tile_row }
         });
     }
 
     fn pack_current(&mut self, block: &Block) {
-        let (rhs, columns) = (&self.plan.rhs, self.first_packed..block.columns.end);
+        let (rhs, columns) = (&self.plan.rhs, self.first_packed_column..block.columns.end);
         let is_sliced =
             self.tiling.prefetches_rhs && rhs.is_contiguous(&rhs.outer) && columns.len() > self.tiling.panel_columns;
         let slice_depth = if is_sliced { COLD_SLICE_DEPTH } else { block.depth.len() };
         let mut start = block.depth.start;
-        self.current.smallest = Smallest::NONE;
+        self.current.min_exponent = MinExponent::NONE;
         while start < block.depth.end {
             let part = [columns.clone(), start..block.depth.end.min(start + slice_depth)];
-            self.current.smallest = self.pack(block, part, self.current.start).min(self.current.smallest);
+            self.current.min_exponent = self.pack(block, part, self.current.start).min(self.current.min_exponent);
             start += slice_depth;
         }
         self.current.holds = Some(block.clone());
     }
 
-    /// Turns columns and depth into along and across the strips, and back.
+    /// Converts `[columns, depth]` to `[along, across]` the strips, or the reverse.
     fn orient<T>(&self, [first, second]: [T; 2]) -> [T; 2] {
         if self.plan.rhs.is_contiguous(&self.plan.rhs.outer) { [first, second] } else { [second, first] }
     }
 
+    /// The number of elements in a strip.
     fn strip_length(&self) -> usize {
         STRIP_BYTES >> self.plan.rhs.element_bytes.trailing_zeros()
     }
 
-    /// Columns are packed in whole vectors, and the depth in whole steps.
+    /// Strips are packed in multiples of this count. If the columns run across the strips, it is a whole vector of
+    /// them. If the depth does, it is one step of the microkernel.
     fn strip_multiple(&self) -> usize {
         self.orient([self.plan.kernels.lanes, 1 + usize::from(self.tiling.pairs.is_some())])[1]
     }
@@ -167,10 +190,12 @@ impl<'a> Panels<'a> {
         self.tiling.panel_columns * self.plan.element_bytes
     }
 
+    /// The address of an element in the operand.
     fn source(&self, block: &Block, [column, depth]: [usize; 2]) -> *const u8 {
         block.source.wrapping_add(column * self.plan.rhs.outer.step() + depth * self.plan.rhs.depth.step())
     }
 
+    /// The address of an element in the packed block that begins at `start`.
     fn target(&self, start: *mut u8, block: &Block, [column, depth]: [usize; 2]) -> *mut u8 {
         let (column, depth) = (column - block.columns.start, depth - block.depth.start);
         let lane = column & (self.tiling.panel_columns - 1);
@@ -183,91 +208,101 @@ impl<'a> Panels<'a> {
         self.tiling.steps(self.plan.block_depth) * self.line_bytes()
     }
 
-    /// Of the pairs of the current block.
-    pub(super) fn smallest(&self) -> Smallest {
-        self.current.smallest
+    /// The smallest exponent in the current block, if the block is packed as pairs.
+    pub(super) fn min_exponent(&self) -> MinExponent {
+        self.current.min_exponent
     }
 
-    /// The panel of the current block that starts at `column`, its step along the depth, and the distance to the next.
+    /// Locates the current block's panel that begins at `column`. Returns its address, the distance between its lines,
+    /// and the distance to the next panel.
     #[inline]
     pub(super) fn panel(&self, block: &Block, column: usize) -> (*const u8, usize, usize) {
         let corner = [column, block.depth.start];
-        if column < self.first_packed {
+        if column < self.first_packed_column {
             (self.source(block, corner), self.plan.rhs.depth.step(), self.line_bytes())
         } else {
             (self.target(self.current.start, block, corner), self.line_bytes(), self.panel_bytes())
         }
     }
 
-    /// Hands out the errands of a row of tiles that take `steps` steps each. It must run, and then `after_tiles`.
+    /// Plans the part of the next block that one row of tiles fetches, where each tile takes `steps` steps.
+    ///
+    /// Returns the strips that the microkernel is to copy, and adds those that it is to prefetch to `prefetches`. Run
+    /// that row of tiles next, then call [`Self::after_tiles`].
     #[inline]
-    pub(super) fn errands(&mut self, steps: usize, upcoming: &mut Upcoming<'_>) -> Strips {
-        let Some(ahead) = &self.ahead else { return Strips::NONE };
+    pub(super) fn plan_lookahead(&mut self, steps: usize, prefetches: &mut PrefetchQueue<'_>) -> StripCopies {
+        let Some(lookahead) = &self.lookahead else { return StripCopies::NONE };
         let [_, stride] = self.orient([self.plan.rhs.outer.step(), self.plan.rhs.depth.step()]);
-        let mut budget = ahead.strips_per_row;
-        if self.tiling.rhs_supply == RhsSupply::CopiedAhead && ahead.along.len() >= self.strip_length() {
-            let Some([along, across]) = self.advance(budget.min(steps)) else { return Strips::NONE };
-            let (block, corner) = (&self.ahead.as_ref().expect("it has advanced").block, [along.start, across.start]);
+        let mut budget = lookahead.strips_per_tile_row;
+        if self.tiling.rhs_packing == RhsPacking::CopiedAhead && lookahead.along.len() >= self.strip_length() {
+            let Some([along, across]) = self.advance(budget.min(steps)) else { return StripCopies::NONE };
+            let (block, corner) =
+                (&self.lookahead.as_ref().expect("it has advanced").block, [along.start, across.start]);
             let (source, target) = (self.source(block, corner), self.target(self.next.start, block, corner));
             if across.start == block.depth.start {
                 (0..STRIPS_AHEAD).for_each(|strip| prefetch_strip(source.addr() + strip * stride));
             }
             let panel_bytes = self.panel_bytes();
-            return Strips { count: across.len(), source, source_stride: stride, target, panel_bytes };
+            return StripCopies { count: across.len(), source, source_stride: stride, target, panel_bytes };
         }
         while let Some([along, across]) = self.advance(budget) {
-            let block = &self.ahead.as_ref().expect("it has advanced").block;
-            upcoming.add(self.source(block, self.orient([along.start, across.start])).addr(), stride, across.len());
+            let block = &self.lookahead.as_ref().expect("it has advanced").block;
+            prefetches.add(self.source(block, self.orient([along.start, across.start])).addr(), stride, across.len());
             budget = budget.saturating_sub(across.len().next_multiple_of(self.strip_multiple()));
-            if self.tiling.rhs_supply != RhsSupply::InPlace {
+            if self.tiling.rhs_packing != RhsPacking::InPlace {
                 self.prefetched.push(self.orient([along, across]));
             }
             if self.prefetched.len() == self.prefetched.inline_size() {
                 break;
             }
         }
-        Strips::NONE
+        StripCopies::NONE
     }
 
-    /// Takes up to `strips` strips of one band of the following block.
+    /// Claims up to `strips` strips from the current band of the next block, and returns their ranges along and across.
     #[inline]
     fn advance(&mut self, strips: usize) -> Option<[Range<usize>; 2]> {
         let strip_length = self.strip_length();
-        let ahead = self.ahead.as_mut().filter(|ahead| strips > 0 && !ahead.along.is_empty())?;
-        let along = ahead.along.start..ahead.along.end.min(ahead.along.start + strip_length);
-        let across = ahead.position..ahead.across.end.min(ahead.position + strips);
-        (ahead.along.start, ahead.position) =
-            if across.end < ahead.across.end { (along.start, across.end) } else { (along.end, ahead.across.start) };
+        let lookahead = self.lookahead.as_mut().filter(|lookahead| strips > 0 && !lookahead.along.is_empty())?;
+        let along = lookahead.along.start..lookahead.along.end.min(lookahead.along.start + strip_length);
+        let across = lookahead.position..lookahead.across.end.min(lookahead.position + strips);
+        (lookahead.along.start, lookahead.position) = if across.end < lookahead.across.end {
+            (along.start, across.end)
+        } else {
+            (along.end, lookahead.across.start)
+        };
         Some([along, across])
     }
 
+    /// Packs the strips that the last row of tiles prefetched.
     #[inline]
     pub(super) fn after_tiles(&mut self) {
         while let Some(part) = self.prefetched.pop() {
-            self.pack_ahead(part);
+            self.pack_next(part);
         }
     }
 
-    /// Packs what the tiles have left of the following block.
+    /// Packs any part of the next block that the rows of tiles did not get to.
     pub(super) fn end(&mut self) {
-        if self.tiling.rhs_supply != RhsSupply::InPlace {
+        if self.tiling.rhs_packing != RhsPacking::InPlace {
             while let Some(part) = self.advance(usize::MAX / 2) {
-                self.pack_ahead(self.orient(part));
+                self.pack_next(self.orient(part));
             }
-            if let Some(ahead) = self.ahead.take() {
-                self.next.holds = Some(ahead.block);
+            if let Some(lookahead) = self.lookahead.take() {
+                self.next.holds = Some(lookahead.block);
             }
         }
     }
 
-    fn pack_ahead(&mut self, part: [Range<usize>; 2]) {
-        let block = self.ahead.as_ref().expect("parts come from the following block").block.clone();
-        self.next.smallest = self.pack(&block, part, self.next.start).min(self.next.smallest);
+    fn pack_next(&mut self, part: [Range<usize>; 2]) {
+        let block = self.lookahead.as_ref().expect("parts come from the next_block block").block.clone();
+        self.next.min_exponent = self.pack(&block, part, self.next.start).min(self.next.min_exponent);
     }
 
-    fn pack(&mut self, block: &Block, [columns, depth]: [Range<usize>; 2], packed: *mut u8) -> Smallest {
+    /// Packs some columns and depth of `block` into the buffer `packed`, one panel at a time.
+    fn pack(&mut self, block: &Block, [columns, depth]: [Range<usize>; 2], packed: *mut u8) -> MinExponent {
         let (stride, panel_columns) = (self.line_bytes(), self.tiling.panel_columns);
-        let (mut start, mut smallest) = (columns.start, Smallest::NONE);
+        let (mut start, mut min_exponent) = (columns.start, MinExponent::NONE);
         while start < columns.end {
             let end = columns.end.min(start + panel_columns - ((start - block.columns.start) & (panel_columns - 1)));
             if let Some(pairs) = self.tiling.pairs {
@@ -276,15 +311,15 @@ impl<'a> Panels<'a> {
                     let (source, target) = (self.unjoined, self.target(packed, block, [start, first]));
                     self.pack_lines(block, [start..end, first..first + lines], source);
                     // SAFETY: these lines were just packed, and their pairs are part of a `PackedBlock`.
-                    smallest =
-                        unsafe { (pairs.join_lines)(&Join { source, target, stride, lines, lanes }) }.min(smallest);
+                    min_exponent =
+                        unsafe { (pairs.join_lines)(&Join { source, target, stride, lines, lanes }) }.min(min_exponent);
                 }
             } else {
                 self.pack_lines(block, [start..end, depth.clone()], self.target(packed, block, [start, depth.start]));
             }
             start = end;
         }
-        smallest
+        min_exponent
     }
 
     #[inline]

@@ -1,53 +1,60 @@
-//! What is decided at load. The order of summation is fixed here, from sizes, strides and types alone.
+//! Chooses, at load time, the method of a contraction and its order of summation.
+//!
+//! The order depends on sizes, strides and types alone. The depth is split into segments, and each segment into blocks.
+//! A block is summed from zero, the blocks of a segment are added in order, and then the segments are. For example, a
+//! 64 by 64 output is too small to share among threads, so a depth of 2,048 is split into 2 segments of 1,024 that two
+//! threads can sum. Each segment has blocks of 352, 352 and 320.
 
 use std::ops::Range;
 use std::{mem, slice};
 
 use hlo_ir::ElementType;
 
-use super::simd::{InstructionSet, Kernels, MAX_LANES, Readers};
-use super::walk::Walk;
+use super::loop_nest::LoopNest;
+use super::simd::{InstructionSet, Kernels, MAX_LANES, OperandKernels};
 use crate::error::{Invalid, checked_product, invalid, require};
 use crate::program::{Axis, Contraction};
 
-/// The longest chain of additions. Longer depths are summed in blocks.
+/// The longest chain of additions. A greater depth is summed in blocks, which limits the rounding error.
 pub(super) const MAX_BLOCK_DEPTH: usize = 384;
 
-/// The blocks of [`Method::DotColumns`], which has at least 8 chains.
+/// The greatest depth of a block for [`Method::DotColumns`], which spreads a block over at least 8 chains of additions.
 pub(super) const MAX_DOT_DEPTH: usize = 8 * MAX_BLOCK_DEPTH;
 
-/// Shorter dot products spend their time adding lanes together.
+/// [`Method::DotColumns`] needs this depth. Shorter dot products spend most of their time adding lanes together.
 const MIN_DOT_DEPTH: usize = 8;
 
-/// With less depth, transposing the output costs more than it can save.
+/// Below this depth, transposing the output costs more than swapping the operands can save.
 const MIN_TRANSPOSED_DEPTH: usize = 24;
 
-/// Blocks start at multiples of this, which keeps vectors along the depth whole.
+/// Blocks start at multiples of this depth, so that a vector loaded along the depth never straddles two blocks.
 const DEPTH_UNIT: usize = 16;
 
-/// An output with fewer pieces than this is too small to share among threads, so the depth is split as well.
+/// An output that yields fewer tasks than this is too small to share among threads, so the depth is split as well.
 const MIN_OUTPUT_PIECES: usize = 8;
 const MAX_SEGMENTS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
+    /// The general product, in [`tiled`](super::tiled).
     Tiles,
-    /// One row, and a matrix with contiguous columns.
+    /// A vector times a matrix whose rows are contiguous. Each row is scaled and added to the output.
     SumScaledRows,
-    /// One row, and a matrix with contiguous depth.
+    /// A vector times a matrix whose columns are contiguous. Each output is one dot product.
     DotColumns,
 }
 
+/// Where the elements of one operand lie in memory.
 pub(super) struct Operand {
-    pub(super) batch: Walk,
-    /// The rows or the columns.
-    pub(super) outer: Walk,
-    pub(super) depth: Walk,
+    pub(super) batch: LoopNest,
+    /// The rows of the left operand, or the columns of the right operand.
+    pub(super) outer: LoopNest,
+    pub(super) depth: LoopNest,
     pub(super) element_type: ElementType,
     pub(super) element_bytes: usize,
     /// One more than the index of the last element that can be read.
     pub(super) extent: usize,
-    pub(super) readers: Readers,
+    pub(super) readers: OperandKernels,
 }
 
 impl Operand {
@@ -65,22 +72,27 @@ impl Operand {
         }
         let element_bytes = element_type.size_bytes();
         checked_product([extent, element_bytes])?;
-        let walk = |axes: &[Axis]| Walk::new(axes.iter().map(|axis| (axis.size, stride(axis))), element_bytes);
-        let [batch, outer, depth] = [batch, outer, depth].map(walk);
+        let loops = |axes: &[Axis]| LoopNest::new(axes.iter().map(|axis| (axis.size, stride(axis))), element_bytes);
+        let [batch, outer, depth] = [batch, outer, depth].map(loops);
         Ok(Self { batch, outer, depth, element_type, element_bytes, extent, readers })
     }
 
-    pub(super) fn is_contiguous(&self, walk: &Walk) -> bool {
-        walk.step() == self.element_bytes
+    /// Whether consecutive positions of `loops`, one of this operand's indices, are adjacent in memory.
+    pub(super) fn is_contiguous(&self, loops: &LoopNest) -> bool {
+        loops.step() == self.element_bytes
     }
 
-    /// Whether two strides describe a batch.
+    /// Whether each batch is a plain matrix with two strides, unlike the windows of a convolution.
     pub(super) fn is_matrix(&self) -> bool {
         self.outer.is_one_run() && self.depth.is_one_run()
     }
 }
 
-/// The left operand is read in place and the right is packed, so it can pay to exchange them and transpose the output.
+/// Whether to compute `A * B` as the transpose of `Bᵀ * Aᵀ`.
+///
+/// The microkernel treats its operands differently: vectors run along the columns, and only the right operand must be
+/// packed. So swapping pays if there are too few columns to fill a vector, or if the right operand is much more
+/// expensive to pack than the left.
 fn transposing_pays(lhs: &Operand, rhs: &Operand, [rows, columns, depth]: [usize; 3]) -> bool {
     let fills_vectors_better = columns < MAX_LANES && rows >= 2 * MAX_LANES && lhs.is_contiguous(&lhs.outer);
     let rhs_is_a_large_transpose =
@@ -89,26 +101,28 @@ fn transposing_pays(lhs: &Operand, rhs: &Operand, [rows, columns, depth]: [usize
     depth >= MIN_TRANSPOSED_DEPTH && (fills_vectors_better || rhs_is_a_large_transpose || rhs_is_a_window)
 }
 
-pub(super) struct Plan {
+/// The sizes, the method and the order of summation of one contraction.
+pub(super) struct GemmPlan {
     pub(super) kernels: &'static Kernels,
     pub(super) method: Method,
-    /// Whether the operands have changed places, and with them the rows and the columns.
+    /// Whether the operands have been swapped. The fields below describe the product after the swap, whose rows are the
+    /// columns of the real output.
     pub(super) is_transposed: bool,
     pub(super) lhs: Operand,
     pub(super) rhs: Operand,
-    /// Of the output.
+    /// The size of one element of the output.
     pub(super) element_bytes: usize,
     pub(super) batches: usize,
     pub(super) rows: usize,
     pub(super) columns: usize,
     pub(super) depth: usize,
-    /// Parts of the depth that are summed apart, each block by block, and then added in order.
+    /// The number of parts of the depth that are summed separately, each block by block, and then added in order.
     pub(super) segments: usize,
     segment_depth: usize,
     pub(super) block_depth: usize,
 }
 
-impl Plan {
+impl GemmPlan {
     pub(super) fn new(contraction: &Contraction, instruction_set: InstructionSet) -> Result<Self, Invalid> {
         let Contraction { batch, rows, columns, depth, output_type, .. } = contraction;
         let kernels = instruction_set.kernels(*output_type, contraction.portable);
@@ -143,7 +157,8 @@ impl Plan {
             Method::Tiles
         };
 
-        // The size of a piece of output, and the depth that makes it worth a task of its own.
+        // A piece is the smallest part of the output that is worth a task. A segment must be deep enough to be worth a
+        // task too.
         let (piece_rows, piece_columns, min_segment_depth, max_block_depth) = match method {
             Method::Tiles => (192, 64, 768, MAX_BLOCK_DEPTH),
             Method::SumScaledRows => (1, 4096, (1usize << 16).div_ceil(columns).max(128), MAX_BLOCK_DEPTH),
@@ -171,7 +186,8 @@ impl Plan {
         })
     }
 
-    /// Whether tiles are summed in scratch memory, to be transposed into the output. One row is its own transpose.
+    /// Whether tiles are summed in scratch memory and then transposed into the output. A single row needs no such step,
+    /// because it has the same layout as its transpose.
     pub(super) fn stages_output(&self) -> bool {
         self.is_transposed && self.rows > 1
     }
@@ -180,11 +196,12 @@ impl Plan {
         self.batches * self.rows * self.columns
     }
 
+    /// The range of the depth that a segment covers.
     pub(super) fn segment(&self, segment: usize) -> Range<usize> {
         segment * self.segment_depth..self.depth.min((segment + 1) * self.segment_depth)
     }
 
-    /// The block of a segment that starts at `start`.
+    /// The range of the depth that the block beginning at `start` covers.
     pub(super) fn depth_block(&self, start: usize, segment_end: usize) -> Range<usize> {
         start..segment_end.min(start + self.block_depth)
     }
@@ -194,8 +211,10 @@ impl Plan {
         std::iter::successors(block(segment.start), move |previous| block(previous.end))
     }
 
+    /// Adds `addends` to `sums`, element by element.
+    ///
     /// # Safety
-    /// Both hold `count` elements of the output's type, and do not overlap.
+    /// Both arrays hold `count` elements of the output's type, and do not overlap.
     pub(super) unsafe fn add(&self, sums: *mut u8, addends: *const u8, count: usize) {
         unsafe fn add<T: Copy + std::ops::AddAssign>(sums: *mut u8, addends: *const u8, count: usize) {
             // SAFETY: the caller's promises are the same.

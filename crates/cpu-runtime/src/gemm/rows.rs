@@ -1,26 +1,31 @@
-//! Brings rows of the left operand to the tiles, a group at a time.
+//! Gives the microkernel the addresses of its rows of the left operand, after packing the rows if they need it.
+//!
+//! Rows are prepared in groups of up to 48. Unlike panels, packed rows are not interleaved: each is simply contiguous
+//! along the depth, so the microkernel reads packed rows and rows in place with the same code.
 
 use std::ops::Range;
 use std::ptr;
 
+use super::loop_nest::{Run, Runs};
 use super::pack::Pack;
-use super::pairs::{Join, PairKernels, Smallest};
-use super::plan::Plan;
+use super::pairs::{Join, MinExponent, PairKernels};
+use super::plan::GemmPlan;
+use super::prefetch_queue::PrefetchQueue;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
-use super::tiling::LhsSupply;
-use super::upcoming::Upcoming;
-use super::walk::{Run, Runs};
+use super::tiling::LhsPacking;
 use crate::scratch::{carve, carved_bytes};
 
-/// Rows are located, packed if need be, and handed to the epilogue this many tiles at a time.
+/// The height of a group, in tiles. A group of rows is packed together, and passed to the epilogue together.
 pub(super) const GROUP_TILES: usize = 8;
 const GROUP_ROWS: usize = GROUP_TILES * MAX_TILE_ROWS;
 
-/// A task's rows, cut into tiles of nearly one height, since a short one cannot keep the multipliers busy.
+/// A task's rows, split into tiles of nearly equal height: 13 rows become 5, 4 and 4 rather than 6, 6 and 1. A very
+/// short tile has too few independent sums to keep the multipliers busy.
 #[derive(Clone, Copy)]
 pub(super) struct RowTiles {
     pub(super) count: usize,
     first_row: usize,
+    /// The height of a short tile. The first `long_tiles` tiles have one row more.
     short_rows: usize,
     long_tiles: usize,
 }
@@ -31,7 +36,7 @@ impl RowTiles {
         Self { count, first_row: rows.start, short_rows: rows.len() / count, long_tiles: rows.len() % count }
     }
 
-    /// The rows of those `tiles` tiles, from `first` on, that exist.
+    /// The rows of `tiles` tiles, beginning with tile `first`. Tiles past the last have no rows.
     #[inline]
     pub(super) fn rows(self, first: usize, tiles: usize) -> Range<usize> {
         let start = |tile: usize| self.first_row + tile.min(self.count) * self.short_rows + tile.min(self.long_tiles);
@@ -40,42 +45,42 @@ impl RowTiles {
 }
 
 pub(super) struct Rows<'a> {
-    plan: &'a Plan,
-    supply: LhsSupply,
+    plan: &'a GemmPlan,
+    packing: LhsPacking,
     packed: *mut u8,
     runs: &'a mut [Run],
-    /// Of the rows of the current group.
+    /// The address of each row of the current group, in the operand or in the packed copy.
     pub(super) starts: [*const u8; GROUP_ROWS],
 }
 
 impl<'a> Rows<'a> {
-    /// The extra line keeps the rows from crowding into a few sets of the cache.
-    fn packed_row_bytes(plan: &Plan) -> usize {
+    /// A packed row is padded by a cache line, so that the rows do not all map to a few sets of the cache.
+    fn packed_row_bytes(plan: &GemmPlan) -> usize {
         plan.block_depth * plan.element_bytes + CACHE_LINE_BYTES
     }
 
-    fn packed_bytes(plan: &Plan, supply: LhsSupply) -> usize {
-        if supply == LhsSupply::InPlace { 0 } else { GROUP_ROWS * Self::packed_row_bytes(plan) }
+    fn packed_bytes(plan: &GemmPlan, packing: LhsPacking) -> usize {
+        if packing == LhsPacking::InPlace { 0 } else { GROUP_ROWS * Self::packed_row_bytes(plan) }
     }
 
-    pub(super) fn scratch_bytes(plan: &Plan, supply: LhsSupply) -> usize {
-        Self::packed_bytes(plan, supply) + carved_bytes(GROUP_ROWS, size_of::<Run>())
+    pub(super) fn scratch_bytes(plan: &GemmPlan, packing: LhsPacking) -> usize {
+        Self::packed_bytes(plan, packing) + carved_bytes(GROUP_ROWS, size_of::<Run>())
     }
 
-    pub(super) fn new(plan: &'a Plan, supply: LhsSupply, scratch: &mut &'a mut [u8]) -> Self {
-        let packed = carve::<u8>(scratch, Self::packed_bytes(plan, supply)).as_mut_ptr();
-        Self { plan, supply, packed, runs: carve(scratch, GROUP_ROWS), starts: [ptr::null(); GROUP_ROWS] }
+    pub(super) fn new(plan: &'a GemmPlan, packing: LhsPacking, scratch: &mut &'a mut [u8]) -> Self {
+        let packed = carve::<u8>(scratch, Self::packed_bytes(plan, packing)).as_mut_ptr();
+        Self { plan, packing, packed, runs: carve(scratch, GROUP_ROWS), starts: [ptr::null(); GROUP_ROWS] }
     }
 
-    /// Makes `rows` the current group. If they are packed, their depth becomes contiguous.
+    /// Makes `rows` the current group, and packs them if the tiling says so.
     ///
     /// # Safety
-    /// `rows` are at most a group, `depth` is at most a block, and both are in bounds.
-    pub(super) unsafe fn locate(&mut self, mut source: *const u8, rows: Range<usize>, depth: Runs<'_>) {
+    /// There are no more `rows` than a group has, `depth` is no longer than a block, and both are in bounds.
+    pub(super) unsafe fn prepare_group(&mut self, mut source: *const u8, rows: Range<usize>, depth: Runs<'_>) {
         let lhs = &self.plan.lhs;
         let whole_group = [Run { offset: 0, count: rows.len() }];
         let mut rows = lhs.outer.runs(rows, self.runs);
-        if self.supply != LhsSupply::InPlace {
+        if self.packing != LhsPacking::InPlace {
             let (target, target_stride) = (self.packed, Self::packed_row_bytes(self.plan));
             // SAFETY: the caller vouches for the bounds.
             unsafe {
@@ -93,17 +98,20 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// Joins the depth of the current group into pairs.
+    /// Converts the packed rows of the current group to [pairs](super::pairs), in place.
     ///
     /// # Safety
-    /// The group was packed with so many rows and so much depth.
-    pub(super) unsafe fn join(&mut self, pairs: &PairKernels, rows: usize, depth: usize) -> Smallest {
+    /// The group was packed with this number of rows and this depth.
+    pub(super) unsafe fn join(&mut self, pairs: &PairKernels, rows: usize, depth: usize) -> MinExponent {
         let (target, stride) = (self.packed, Self::packed_row_bytes(self.plan));
         // SAFETY: a packed row has room for whole vectors.
         unsafe { (pairs.join_lanes)(&Join { source: target, target, stride, lines: rows, lanes: depth }) }
     }
 
-    /// Asks for the part of later rows that is to arrive while `tile` multiplies.
+    /// Queues the prefetches of later rows that `tile` is to issue.
+    ///
+    /// Rows that are read in place are fetched one tile ahead, and rows that are packed one group ahead. If packing
+    /// transposes, strips run along the rows, so each tile fetches a share of the depth for the whole next group.
     #[inline]
     pub(super) fn prefetch(
         &self,
@@ -111,13 +119,13 @@ impl<'a> Rows<'a> {
         tiles: RowTiles,
         tile: usize,
         depth: &Range<usize>,
-        upcoming: &mut Upcoming<'_>,
+        prefetches: &mut PrefetchQueue<'_>,
     ) {
         let (lhs, whole_depth) = (&self.plan.lhs, (&self.plan.lhs.depth, depth.clone()));
-        let ((along, along_range), (across, across_range)) = match self.supply {
-            LhsSupply::InPlace => (whole_depth, (&lhs.outer, tiles.rows(tile + 1, 1))),
-            LhsSupply::Converted => (whole_depth, (&lhs.outer, tiles.rows(tile + GROUP_TILES, 1))),
-            LhsSupply::Transposed => {
+        let ((along, along_range), (across, across_range)) = match self.packing {
+            LhsPacking::InPlace => (whole_depth, (&lhs.outer, tiles.rows(tile + 1, 1))),
+            LhsPacking::Converted => (whole_depth, (&lhs.outer, tiles.rows(tile + GROUP_TILES, 1))),
+            LhsPacking::Transposed => {
                 let index = tile % GROUP_TILES;
                 let start = |index: usize| depth.start + depth.len() * index / GROUP_TILES;
                 let next_group = tiles.rows(tile - index + GROUP_TILES, GROUP_TILES);
@@ -127,7 +135,8 @@ impl<'a> Rows<'a> {
         along.for_runs(along_range, |run| {
             for strip in 0..(run.count * lhs.element_bytes).div_ceil(STRIP_BYTES) {
                 let start = source.addr() + run.offset + strip * STRIP_BYTES;
-                across.for_runs(across_range.clone(), |run| upcoming.add(start + run.offset, across.step(), run.count));
+                across
+                    .for_runs(across_range.clone(), |run| prefetches.add(start + run.offset, across.step(), run.count));
             }
         });
     }

@@ -1,74 +1,85 @@
-//! The microkernel: a few rows times a few vectors of columns, summed in registers.
+//! The microkernel, which computes one tile of the output: up to 6 rows times a few vectors of columns.
 //!
-//! Its multiplications leave the load and store units half idle, so it also runs errands for later tiles.
+//! The sums stay in registers for a whole block. One *step* handles one position of the depth: it loads a line of the
+//! panel, and for each row it broadcasts one element of the left operand and adds that element times the line to the
+//! row's sums. With AVX-512 a step is 4 vector loads, 6 broadcasts and 24 multiply-adds.
+//!
+//! Multiplying keeps the load and store units only half busy, so the kernel uses them to prefetch and pack the operands
+//! of later tiles. Every few steps it prefetches one *strip*, four consecutive cache lines, and copies another.
 
 use std::ptr;
 
+use super::loop_nest::Runs;
 use super::simd::{Vector, prefetch};
-use super::walk::Runs;
 
 pub(super) const MAX_TILE_ROWS: usize = 6;
 
 pub(super) const CACHE_LINE_BYTES: usize = 64;
 
-/// What one errand moves.
+/// The size of a strip, the unit in which the microkernel prefetches and copies.
 pub(super) const STRIP_BYTES: usize = 4 * CACHE_LINE_BYTES;
 
-/// Covers the latency of memory, and is soon enough that the strip is still in the first-level cache.
+/// How many strips before its copy a strip is prefetched. This distance covers the latency of memory, yet the strip is
+/// still in the first-level cache when it is copied.
 pub(super) const STRIPS_AHEAD: usize = 6;
 
-/// Counting the steps takes an eighth of the instructions otherwise, which shows when two threads share a core.
+/// Without unrolling, an eighth of the instructions count steps, which costs time when two threads share a core.
 const UNROLLED_STEPS: usize = 4;
 
-/// Strips of the right operand, one for each position of the depth, to copy into panels.
+/// Strips of the right operand that the microkernel copies into the next packed block. They come from the same columns,
+/// at consecutive positions of the depth.
 #[derive(Clone, Copy)]
-pub(super) struct Strips {
+pub(super) struct StripCopies {
     pub(super) count: usize,
     pub(super) source: *const u8,
     pub(super) source_stride: usize,
     pub(super) target: *mut u8,
-    /// A strip spans several panels if they are narrow.
+    /// The distance between two packed panels. A strip that is wider than a panel is spread over several.
     pub(super) panel_bytes: usize,
 }
 
-impl Strips {
+impl StripCopies {
     pub(super) const NONE: Self =
         Self { count: 0, source: ptr::null(), source_stride: 0, target: ptr::null_mut(), panel_bytes: 0 };
 }
 
-/// Tiles side by side, each with a panel of the right operand. One call covers them all, since they push the caller's
-/// state out of the first-level cache.
+/// The arguments of the microkernel: a row of tiles that share their rows of the left operand, and each have their own
+/// panel. One call computes the whole row, because each tile evicts the caller's state from the first-level cache,
+/// which makes returning to the caller slow.
 ///
-/// Both operands have the type of the output. Distances are in bytes.
+/// Both operands have the type of the output. Strides are in bytes.
 pub(super) struct TileRow<'a> {
-    /// The start of each row, to which `depth` adds its offsets.
+    /// The address of each row of the left operand, to which `depth` adds its offsets.
     pub(super) lhs_rows: &'a [*const u8],
     pub(super) depth: Runs<'a>,
     pub(super) tiles: usize,
-    /// The first panel: whole vectors of columns for each position of the depth.
+    /// The first panel, which has a line of whole vectors for each position of the depth.
     pub(super) rhs: *const u8,
+    /// The distance between two lines of a panel.
     pub(super) rhs_step: usize,
     pub(super) panel_stride: usize,
     pub(super) output: *mut u8,
     pub(super) output_stride: usize,
-    /// The columns of a tile's last vector that exist in the output.
+    /// How many lanes of a tile's last vector are columns of the output. The other lanes are not stored.
     pub(super) last_lanes: usize,
     /// Whether the sums are added to the output, rather than replacing it.
     pub(super) accumulate: bool,
     /// The addresses of strips to prefetch.
-    pub(super) upcoming: &'a [usize],
-    pub(super) strips: Strips,
-    /// Steps along the depth from one errand of each kind to the next. There must be enough for all of `strips`.
-    pub(super) errand_interval: usize,
+    pub(super) prefetches: &'a [usize],
+    pub(super) strips: StripCopies,
+    /// The number of steps between two prefetches, and between two copies. It must be small enough for all of `strips`
+    /// to be copied before the last tile ends.
+    pub(super) prefetch_interval: usize,
 }
 
-/// Spreads errands evenly over `tiles` tiles of `steps` steps each: a burst of them holds up the tile's own loads.
+/// The interval that spreads `prefetches` evenly over `tiles` tiles of `steps` steps each. A burst of prefetches would
+/// delay the tile's own loads.
 #[inline]
-pub(super) fn errand_interval(errands: usize, tiles: usize, steps: usize) -> usize {
-    if errands == 0 {
+pub(super) fn prefetch_interval(prefetches: usize, tiles: usize, steps: usize) -> usize {
+    if prefetches == 0 {
         return steps;
     }
-    let interval = steps / errands.div_ceil(tiles);
+    let interval = steps / prefetches.div_ceil(tiles);
     if interval < UNROLLED_STEPS { interval.max(1) } else { interval - interval % UNROLLED_STEPS }
 }
 
@@ -84,16 +95,19 @@ pub(super) fn prefetch_strip(address: usize) {
     prefetch_lines(address, STRIP_BYTES);
 }
 
+/// Computes a row of tiles of `ROWS` rows and `VECTORS` vectors. A whole panel is `PANEL_VECTORS` vectors wide.
+///
 /// # Safety
 /// The CPU has the instruction set, and all that `tiles` describes is in bounds.
 #[inline(always)]
 pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize, const PANEL_VECTORS: usize>(
     tiles: &TileRow<'_>,
 ) {
-    let &TileRow { depth, rhs_step, mut upcoming, mut strips, .. } = tiles;
+    let &TileRow { depth, rhs_step, mut prefetches, mut strips, .. } = tiles;
     let rows: [*const u8; ROWS] = *tiles.lhs_rows.first_chunk().expect("the kernel was chosen by the number of rows");
     let (scalar_bytes, line_bytes) = (size_of::<V::Scalar>(), PANEL_VECTORS * size_of::<V>());
-    // Unrolling only the common tiles keeps the code small. The first and last runs may be cut short.
+    // Only the common tile sizes are unrolled, which keeps the code small. The middle run shows whether the runs are
+    // long enough to unroll, since the block's boundaries may cut the first and the last short.
     let is_common = ROWS + 2 >= MAX_TILE_ROWS && VECTORS == PANEL_VECTORS;
     let is_dense = depth.step == scalar_bytes && rhs_step == line_bytes;
     let is_unrolled = is_common && is_dense && depth.runs[depth.runs.len() / 2].count >= 2 * UNROLLED_STEPS;
@@ -121,15 +135,15 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
                 };
             }
             let mut runs = depth.runs.iter();
-            while (is_unrolled || !upcoming.is_empty() || strips.count > 0)
+            while (is_unrolled || !prefetches.is_empty() || strips.count > 0)
                 && let Some(run) = runs.next()
             {
                 let (mut offset, mut remaining) = (run.offset, run.count);
                 while remaining > 0 {
                     let mut steps = remaining;
-                    if let Some((&address, later)) = upcoming.split_first() {
+                    if let Some((&address, later)) = prefetches.split_first() {
                         prefetch_strip(address);
-                        (upcoming, steps) = (later, remaining.min(tiles.errand_interval));
+                        (prefetches, steps) = (later, remaining.min(tiles.prefetch_interval));
                     }
                     if strips.count > 0 {
                         prefetch_strip(strips.source.addr() + STRIPS_AHEAD * strips.source_stride);
@@ -144,7 +158,7 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
                         for panel in 0..STRIP_BYTES / line_bytes {
                             prefetch_lines(strips.target.addr() + panel * strips.panel_bytes, line_bytes);
                         }
-                        (strips.count, steps) = (strips.count - 1, remaining.min(tiles.errand_interval));
+                        (strips.count, steps) = (strips.count - 1, remaining.min(tiles.prefetch_interval));
                     }
                     remaining -= steps;
                     if is_unrolled {
@@ -164,7 +178,8 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
                     }
                 }
             }
-            // A window has runs of a few steps, which need a loop with nothing else in it.
+            // Nothing is left to prefetch or copy. The runs of a convolution's window have only a few steps each, so
+            // they need this loop, which has no other overhead.
             for run in runs {
                 let (mut offset, mut steps) = (run.offset, run.count);
                 loop {

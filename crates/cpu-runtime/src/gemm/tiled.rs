@@ -1,55 +1,69 @@
-//! The general product: rows of the left operand, mostly read in place, times panels of the right.
+//! The loops around the microkernel, as one thread runs them:
+//!
+//! ```text
+//! for each task                         a rectangle of the output
+//!   for each block of the depth         pack the right operand, unless that was done ahead
+//!     for each group of 8 rows of tiles pack these rows of the left operand, if it needs packing
+//!       for each row of tiles           plan what to prefetch, and call the microkernel
+//!         for each panel                one tile
+//!       after the last block            run the epilogue on the group while it is in cache
+//! ```
+//!
+//! So the rows of one tile stay in the first-level cache while the panels stream past them from the second.
 
 use std::ops::Range;
 
 use super::job::{Job, Task};
+use super::loop_nest::{Run, Runs};
 use super::pack::Pack;
 use super::panels::{Block, Panels};
-use super::plan::Plan;
+use super::plan::GemmPlan;
+use super::prefetch_queue::PrefetchQueue;
 use super::rows::{GROUP_TILES, RowTiles, Rows};
-use super::tile::{Strips, TileRow, errand_interval};
-use super::tiling::{LhsSupply, Tiling};
-use super::upcoming::Upcoming;
-use super::walk::{Run, Runs};
+use super::tile::{StripCopies, TileRow, prefetch_interval};
+use super::tiling::{LhsPacking, Tiling};
 use crate::scratch::{carve, carved_bytes};
 use crate::team::{Tasks, part};
 
-/// One thread's state from task to task.
+/// The scratch memory and packing state that one thread keeps from task to task.
 struct Worker<'a> {
     job: &'a Job<'a>,
     tiling: &'a Tiling,
     rows: Rows<'a>,
     panels: Panels<'a>,
     depth_runs: &'a mut [Run],
-    upcoming: Upcoming<'a>,
+    prefetches: PrefetchQueue<'a>,
+    /// Where a task's tiles are summed if they have to be transposed into the output.
     staged_output: *mut u8,
 }
 
-fn staged_bytes(plan: &Plan, tiling: &Tiling) -> usize {
+fn staged_bytes(plan: &GemmPlan, tiling: &Tiling) -> usize {
     let rows = if plan.stages_output() { tiling.max_task_rows.min(plan.rows) } else { 0 };
     rows * tiling.block_columns * plan.element_bytes
 }
 
-pub(super) fn scratch_bytes(plan: &Plan, tiling: &Tiling) -> usize {
+pub(super) fn scratch_bytes(plan: &GemmPlan, tiling: &Tiling) -> usize {
     Panels::scratch_bytes(plan, tiling)
         + staged_bytes(plan, tiling)
-        + Rows::scratch_bytes(plan, tiling.lhs_supply)
-        + Upcoming::scratch_bytes(plan, tiling)
+        + Rows::scratch_bytes(plan, tiling.lhs_packing)
+        + PrefetchQueue::scratch_bytes(plan, tiling)
         + carved_bytes(plan.block_depth, size_of::<Run>())
 }
 
+/// Runs this thread's tasks.
+///
 /// # Safety
-/// Nobody else runs the same tasks.
+/// No other thread runs the same tasks.
 pub(super) unsafe fn run(job: &Job<'_>, tiling: &Tiling, mut tasks: Tasks<'_>, scratch: &mut [u8]) {
     let (plan, scratch) = (job.plan, &mut &mut *scratch);
     let mut worker = Worker {
         job,
         tiling,
         panels: Panels::new(plan, tiling, scratch),
-        rows: Rows::new(plan, tiling.lhs_supply, scratch),
+        rows: Rows::new(plan, tiling.lhs_packing, scratch),
         staged_output: carve::<u8>(scratch, staged_bytes(plan, tiling)).as_mut_ptr(),
         depth_runs: carve(scratch, plan.block_depth),
-        upcoming: Upcoming::new(plan, tiling, scratch),
+        prefetches: PrefetchQueue::new(plan, tiling, scratch),
     };
     let block = |task: &Task, start| Block {
         source: task.rhs,
@@ -59,7 +73,7 @@ pub(super) unsafe fn run(job: &Job<'_>, tiling: &Tiling, mut tasks: Tasks<'_>, s
     while let Some(index) = tasks.next() {
         let task = job.task(index);
         for depth in plan.depth_blocks(task.depth.clone()) {
-            let following = if !tiling.prefetches_rhs {
+            let next_block = if !tiling.prefetches_rhs {
                 None
             } else if depth.end < task.depth.end {
                 Some(block(&task, depth.end))
@@ -67,14 +81,16 @@ pub(super) unsafe fn run(job: &Job<'_>, tiling: &Tiling, mut tasks: Tasks<'_>, s
                 tasks.likely_next().map(|index| job.task(index)).map(|task| block(&task, task.depth.start))
             };
             // SAFETY: the plan was checked against the slices, and the task is ours.
-            unsafe { worker.multiply_block(&task, &block(&task, depth.start), following) };
+            unsafe { worker.multiply_block(&task, &block(&task, depth.start), next_block) };
         }
     }
 }
 
+/// Transposes finished `rows` of a task from `staged` into the output.
+///
 /// # Safety
 /// `staged` holds the sums of the task, whose `rows` are complete.
-unsafe fn transpose_output(plan: &Plan, task: &Task, rows: Range<usize>, staged: *const u8, stride: usize) {
+unsafe fn transpose_output(plan: &GemmPlan, task: &Task, rows: Range<usize>, staged: *const u8, stride: usize) {
     let pack = Pack {
         source: staged,
         lanes: Runs {
@@ -90,9 +106,11 @@ unsafe fn transpose_output(plan: &Plan, task: &Task, rows: Range<usize>, staged:
     unsafe { (plan.kernels.readers[0].1.pack)(&pack) };
 }
 
-/// The rows and columns for which a row of tiles prefetches the epilogue's arrays. In a transposed output its own would
-/// be too narrow, so it takes a share of its group's.
-fn block_to_prefetch(plan: &Plan, task: &Task, tiles: RowTiles, tile: usize) -> [Range<usize>; 2] {
+/// The rows and columns of the epilogue's arrays that one row of tiles prefetches.
+///
+/// These are normally the tiles' own rows. In a transposed output those rows are 6 columns, much less than a strip. So
+/// each row of tiles then takes all the rows of its group, and a share of the columns.
+fn block_to_prefetch(plan: &GemmPlan, task: &Task, tiles: RowTiles, tile: usize) -> [Range<usize>; 2] {
     if !plan.is_transposed {
         return [tiles.rows(tile, 1), task.columns.clone()];
     }
@@ -102,7 +120,11 @@ fn block_to_prefetch(plan: &Plan, task: &Task, tiles: RowTiles, tile: usize) -> 
 }
 
 impl Worker<'_> {
-    unsafe fn multiply_block(&mut self, task: &Task, block: &Block, following: Option<Block>) {
+    /// Multiplies the task's rows by `block`, and meanwhile prepares `next_block`.
+    ///
+    /// # Safety
+    /// Both blocks are in bounds, and no other thread runs this task.
+    unsafe fn multiply_block(&mut self, task: &Task, block: &Block, next_block: Option<Block>) {
         let (plan, tiling) = (self.job.plan, self.tiling);
         let (element_bytes, lanes, steps) = (plan.element_bytes, plan.kernels.lanes, tiling.steps(block.depth.len()));
         let (output, output_stride) = if plan.stages_output() {
@@ -112,11 +134,11 @@ impl Worker<'_> {
             (task.output.wrapping_add(first * element_bytes), plan.columns * element_bytes)
         };
         let (tiles, mut finished) = (RowTiles::new(&task.rows), task.rows.start);
-        self.panels.begin(block, following, tiles.count);
+        self.panels.begin(block, next_block, tiles.count);
 
         let lhs_depth = plan.lhs.depth.runs(block.depth.clone(), self.depth_runs);
         let packed_depth = Runs { runs: &[Run { offset: 0, count: steps }], step: element_bytes };
-        let depth = if tiling.lhs_supply == LhsSupply::InPlace { lhs_depth } else { packed_depth };
+        let depth = if tiling.lhs_packing == LhsPacking::InPlace { lhs_depth } else { packed_depth };
 
         let is_last = block.depth.end == task.depth.end;
         let has_streams = is_last && self.job.has_streams();
@@ -124,22 +146,23 @@ impl Worker<'_> {
             let group = tiles.rows(first_tile, GROUP_TILES);
             // SAFETY: the rows and the depth are the task's.
             let kernels = unsafe {
-                self.rows.locate(task.lhs, group.clone(), lhs_depth);
+                self.rows.prepare_group(task.lhs, group.clone(), lhs_depth);
                 tiling.pairs.map_or(plan.kernels, |pairs| {
-                    pairs.for_operands(self.rows.join(pairs, group.len(), block.depth.len()), self.panels.smallest())
+                    pairs
+                        .for_operands(self.rows.join(pairs, group.len(), block.depth.len()), self.panels.min_exponent())
                 })
             };
             for tile in first_tile..tiles.count.min(first_tile + GROUP_TILES) {
                 let rows = tiles.rows(tile, 1);
                 if block.columns.start < tiling.lhs_prefetch_columns {
-                    self.rows.prefetch(task.lhs, tiles, tile, &block.depth, &mut self.upcoming);
+                    self.rows.prefetch(task.lhs, tiles, tile, &block.depth, &mut self.prefetches);
                 }
                 if has_streams {
-                    self.job.prefetch(task, block_to_prefetch(plan, task, tiles, tile), &mut self.upcoming);
+                    self.job.prefetch(task, block_to_prefetch(plan, task, tiles, tile), &mut self.prefetches);
                 }
-                let mut strips = self.panels.errands(steps, &mut self.upcoming);
-                let mut upcoming = self.upcoming.take();
-                // The whole panels, and then what is left.
+                let mut strips = self.panels.plan_lookahead(steps, &mut self.prefetches);
+                let mut prefetches = self.prefetches.take();
+                // The first call of the microkernel covers all the whole panels, and a second covers a partial one.
                 let mut column = block.columns.start;
                 while column < block.columns.end {
                     let width = tiling.panel_columns.min(block.columns.end - column);
@@ -162,15 +185,15 @@ impl Worker<'_> {
                             output_stride,
                             last_lanes: width - (vectors - 1) * lanes,
                             accumulate: block.depth.start != task.depth.start,
-                            upcoming,
+                            prefetches,
                             strips,
-                            errand_interval: errand_interval(strips.count.max(upcoming.len()), panels, steps),
+                            prefetch_interval: prefetch_interval(strips.count.max(prefetches.len()), panels, steps),
                         });
                     }
-                    (strips, upcoming, column) = (Strips::NONE, &[], column + panels * width);
+                    (strips, prefetches, column) = (StripCopies::NONE, &[], column + panels * width);
                 }
                 self.panels.after_tiles();
-                // Waiting for the group would let what was prefetched drop out of the cache again.
+                // The epilogue runs now. By the end of the group, its prefetched data would have left the cache.
                 if has_streams && !plan.is_transposed {
                     // SAFETY: this was the last block of these rows.
                     unsafe { self.job.finish(task, rows.clone()) };

@@ -1,119 +1,129 @@
-//! The choices of the general product that affect its speed alone. The constants come from the `gemm` benchmark.
+//! Decides which operands of the general product are packed and prefetched, and how large a task is.
+//!
+//! These choices affect speed and never a result. The constants come from the `gemm` benchmark.
 
 use hlo_ir::ElementType;
 
 use super::pairs::PairKernels;
-use super::plan::Plan;
+use super::plan::GemmPlan;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
 
-/// With longer steps along the depth, a tile's rows no longer fit in the first-level cache.
+/// The left operand is packed if its stride along the depth is greater than this. Read in place, the rows of one tile
+/// would no longer fit in the first-level cache.
 const MAX_IN_PLACE_STEP_BYTES: usize = 512;
 
-/// With fewer to use it, a packed copy of the left operand pays only if the operand cannot be read in place.
+/// Each panel reuses the packed left operand. With fewer panels than this, the left operand is packed only if it cannot
+/// be read in place.
 const MIN_PANELS_FOR_PACKED_LHS: usize = 4;
 
-/// A smaller left operand is assumed to be in cache.
+/// A left operand smaller than this is assumed to be in cache, and is not prefetched.
 const MIN_STREAMED_LHS_BYTES: usize = 5 << 18;
 
-/// A smaller right operand is assumed to be in cache, although it is often weights, which are not.
+/// A right operand smaller than this is not prefetched. The limit is lower than the left operand's, because the right
+/// operand is often weights, which no recent kernel has brought into the cache.
 const MIN_STREAMED_RHS_BYTES: usize = 128 << 10;
 
-/// With so few tiles to use it, a packed copy of the right operand does not pay.
+/// With at most this many rows, too few tiles reuse a packed right operand to repay the copy.
 const MAX_ROWS_FOR_RHS_IN_PLACE: usize = 3 * MAX_TILE_ROWS;
 
-/// With fewer, joining the right operand into pairs costs more than the multiplications that it saves.
+/// With fewer rows than this, packing the right operand as [pairs](super::pairs) costs more than it saves.
 const MIN_ROWS_FOR_PAIRS: usize = 8;
 
-/// A packed left operand is packed again for each block, so its blocks are wide.
+/// The width of a block if the left operand is packed. Each range of columns packs the left operand again, so wider
+/// blocks mean fewer copies.
 const PACKED_LHS_BLOCK_BYTES: usize = 4 * STRIP_BYTES;
 const MAX_TASK_OUTPUT_BYTES: usize = 256 << 10;
 
-/// The sizes that follow from the caches.
-struct Budget {
-    /// Two blocks of this width, and the output of a task, share the second-level cache.
+/// The sizes that depend on how large the CPU's caches are.
+struct CacheBudget {
+    /// The width of a block. Two packed blocks and the output of a task must fit in the second-level cache together.
     block_bytes: usize,
-    /// The same output if the left operand is packed, when longer tasks save packing the right one again.
+    /// The size of a task's output if the left operand is packed. Taller tasks pack the right operand less often.
     max_packed_task_output_bytes: usize,
-    /// Longer steps along the depth slow the tiles enough that a packed copy of the left operand pays.
+    /// In a wide product, the left operand is packed if its stride along the depth is greater than this.
     max_cheap_step_bytes: usize,
 }
 
 /// CPUs with AVX-512 have at least 1 MiB of second-level cache for each core.
-const LARGE_CACHES: Budget = Budget {
+const LARGE_CACHES: CacheBudget = CacheBudget {
     block_bytes: 2 * STRIP_BYTES,
     max_packed_task_output_bytes: MAX_TASK_OUTPUT_BYTES,
     max_cheap_step_bytes: MAX_IN_PLACE_STEP_BYTES,
 };
 
-/// The others often have half as much.
-const SMALL_CACHES: Budget = Budget {
+/// Other CPUs often have half as much second-level cache.
+const SMALL_CACHES: CacheBudget = CacheBudget {
     block_bytes: STRIP_BYTES,
     max_packed_task_output_bytes: 4 * MAX_TASK_OUTPUT_BYTES,
     max_cheap_step_bytes: 128,
 };
 
-/// How the left operand reaches the tiles. A packed copy has its depth contiguous.
+/// Whether and why the left operand is packed. A packed row is contiguous along the depth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum LhsSupply {
+pub(super) enum LhsPacking {
     InPlace,
-    /// Packed from a narrower type.
+    /// The operand is contiguous along the depth, but its type is narrower than the output's.
     Converted,
-    /// Packed from an operand whose depth is not contiguous.
+    /// The operand is not contiguous along the depth, and its stride is too long or its type too narrow to read in
+    /// place.
     Transposed,
 }
 
-/// How the right operand reaches the tiles.
+/// Whether and when the right operand is packed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum RhsSupply {
-    /// Only a last panel that is not whole vectors is packed.
+pub(super) enum RhsPacking {
+    /// The microkernel reads the operand itself. Only a last panel that ends in a partial vector is packed.
     InPlace,
     /// Each block is packed just before its tiles run.
     Packed,
-    /// The tiles of a block copy the next block.
+    /// Packing is a plain copy, so the microkernel copies the next block while it multiplies the current one.
     CopiedAhead,
-    /// The tiles of a block prefetch the next block, which is packed between them.
+    /// Packing converts or transposes. The microkernel prefetches the next block, a part of which is packed after each
+    /// row of tiles.
     PackedAhead,
 }
 
 pub(super) struct Tiling {
-    /// The width of a whole tile, a power of two.
+    /// The number of columns in a whole panel, and so in a whole tile. It is a power of two.
     pub(super) panel_columns: usize,
-    /// The most columns that a task has.
+    /// The greatest number of columns in a block, and so in a task.
     pub(super) block_columns: usize,
-    /// Narrower tasks would spend too much of their time packing the left operand, unless they have as few rows.
+    /// A narrower task would spend too much of its time packing the left operand. A task with fewer rows than this may
+    /// still be as narrow as it is tall.
     pub(super) min_task_columns: usize,
     pub(super) max_task_rows: usize,
-    pub(super) lhs_supply: LhsSupply,
+    pub(super) lhs_packing: LhsPacking,
     /// Tasks that start before this column prefetch the left operand.
     pub(super) lhs_prefetch_columns: usize,
-    pub(super) rhs_supply: RhsSupply,
+    pub(super) rhs_packing: RhsPacking,
     pub(super) prefetches_rhs: bool,
-    /// If there are any, both operands are packed as pairs along the depth.
+    /// The kernels for pairs of `bf16`, if this product uses them. Both operands are then packed as pairs.
     pub(super) pairs: Option<&'static PairKernels>,
 }
 
 impl Tiling {
-    pub(super) fn new(plan: &Plan) -> Self {
+    pub(super) fn new(plan: &GemmPlan) -> Self {
         let (lhs, rhs, element_bytes) = (&plan.lhs, &plan.rhs, plan.element_bytes);
         let budget = if plan.kernels.lanes * element_bytes == CACHE_LINE_BYTES { LARGE_CACHES } else { SMALL_CACHES };
         let panel_columns = plan.kernels.lanes * plan.kernels.tile_vectors;
         let is_wide = plan.columns >= MIN_PANELS_FOR_PACKED_LHS * panel_columns;
         let max_step_bytes = if is_wide { budget.max_cheap_step_bytes } else { MAX_IN_PLACE_STEP_BYTES };
-        let lhs_supply = if lhs.element_bytes == element_bytes && lhs.depth.step() <= max_step_bytes {
-            LhsSupply::InPlace
+        let lhs_packing = if lhs.element_bytes == element_bytes && lhs.depth.step() <= max_step_bytes {
+            LhsPacking::InPlace
         } else if lhs.is_contiguous(&lhs.depth) {
-            LhsSupply::Converted
+            LhsPacking::Converted
         } else {
-            LhsSupply::Transposed
+            LhsPacking::Transposed
         };
-        let lhs_has_strips = match lhs_supply {
-            LhsSupply::Transposed => lhs.is_contiguous(&lhs.outer),
+        let lhs_has_strips = match lhs_packing {
+            LhsPacking::Transposed => lhs.is_contiguous(&lhs.outer),
             _ => lhs.is_contiguous(&lhs.depth) && lhs.depth.is_one_run(),
         };
         let lhs_prefetch_columns = if !lhs_has_strips || lhs.extent * lhs.element_bytes < MIN_STREAMED_LHS_BYTES {
             0
-        } else if lhs_supply == LhsSupply::InPlace {
-            // Only the first block of columns finds it in memory, and prefetching for the others costs up to 6%.
+        } else if lhs_packing == LhsPacking::InPlace {
+            // Only the first range of columns has to fetch the left operand from memory. The later ranges find it in
+            // cache, and prefetching for them costs up to 6%.
             1
         } else {
             plan.columns
@@ -122,18 +132,18 @@ impl Tiling {
         let is_addressable = rhs.is_matrix() && rhs.element_bytes == element_bytes && rhs.is_contiguous(&rhs.outer);
         let is_streamed = rhs.extent * rhs.element_bytes >= MIN_STREAMED_RHS_BYTES;
         let is_like_a_panel = rhs.depth.step() <= STRIP_BYTES && rhs.depth.step().is_multiple_of(CACHE_LINE_BYTES);
-        let rhs_supply = if is_addressable && (plan.rows <= MAX_ROWS_FOR_RHS_IN_PLACE || is_like_a_panel) {
-            RhsSupply::InPlace
+        let rhs_packing = if is_addressable && (plan.rows <= MAX_ROWS_FOR_RHS_IN_PLACE || is_like_a_panel) {
+            RhsPacking::InPlace
         } else if is_addressable && is_streamed {
-            RhsSupply::CopiedAhead
+            RhsPacking::CopiedAhead
         } else if rhs.is_matrix() && is_streamed && (rhs.is_contiguous(&rhs.outer) || rhs.is_contiguous(&rhs.depth)) {
-            RhsSupply::PackedAhead
+            RhsPacking::PackedAhead
         } else {
-            RhsSupply::Packed
+            RhsPacking::Packed
         };
 
-        let (min_task_panels, block_bytes, max_task_output_bytes) = match lhs_supply {
-            LhsSupply::InPlace => (0, budget.block_bytes, MAX_TASK_OUTPUT_BYTES),
+        let (min_task_panels, block_bytes, max_task_output_bytes) = match lhs_packing {
+            LhsPacking::InPlace => (0, budget.block_bytes, MAX_TASK_OUTPUT_BYTES),
             _ => (MIN_PANELS_FOR_PACKED_LHS, PACKED_LHS_BLOCK_BYTES, budget.max_packed_task_output_bytes),
         };
         let block_columns =
@@ -146,14 +156,14 @@ impl Tiling {
             block_columns,
             min_task_columns: min_task_panels * panel_columns,
             max_task_rows: max_task_output_bytes / (block_columns * element_bytes),
-            lhs_supply,
+            lhs_packing,
             lhs_prefetch_columns,
-            rhs_supply,
-            prefetches_rhs: is_streamed && rhs_supply != RhsSupply::Packed,
+            rhs_packing,
+            prefetches_rhs: is_streamed && rhs_packing != RhsPacking::Packed,
         }
     }
 
-    /// The steps that a tile takes through so much depth.
+    /// The number of iterations of the microkernel that cover `depth` positions.
     #[inline]
     pub(super) fn steps(&self, depth: usize) -> usize {
         if self.pairs.is_some() { depth.div_ceil(2) } else { depth }

@@ -1,4 +1,8 @@
-//! Links relocatable ELF objects into one mapping, which is first writable and then executable, never both.
+//! Links the relocatable ELF objects of an executable into memory, so that their kernels can be called.
+//!
+//! The loader lays out the sections of all objects in one anonymous mapping, copies them in, resolves symbols and
+//! applies relocations. It then makes the mapping executable and read-only, so no page is ever both writable and
+//! executable. Objects do not refer to each other, and may import only the functions in [`imports`].
 
 mod imports;
 mod relocate;
@@ -17,11 +21,11 @@ use crate::LoadError;
 use crate::error::{Invalid, invalid, require};
 use crate::program::{KernelFn, KernelSymbol};
 
-/// The smallest page size, to which a mapping is always aligned.
+/// A section may ask for at most this alignment. It is the smallest page size, to which every mapping is aligned.
 const MAX_ALIGNMENT: usize = 4096;
 const GOT_SLOT_BYTES: usize = 8;
 
-/// Kernels, and the pages that they live in.
+/// The entry points of the kernels, and the mapping that holds their code.
 pub(crate) struct Code {
     kernels: Vec<KernelFn>,
     _mapping: Option<Mmap>,
@@ -58,12 +62,13 @@ impl Code {
         Ok(Self { kernels: kernels.collect::<Result<_, LoadError>>()?, _mapping: Some(mapping) })
     }
 
-    /// Valid for as long as `self` lives.
+    /// The kernels in the order of their symbols. The pointers are valid for as long as `self` lives.
     pub(crate) fn kernels(&self) -> &[KernelFn] {
         &self.kernels
     }
 }
 
+/// Assigns consecutive ranges of the mapping, before the mapping exists.
 struct Layout {
     size_bytes: usize,
 }
@@ -76,21 +81,22 @@ impl Layout {
     }
 }
 
-/// An object, with the places of its parts in the mapping.
+/// A parsed object file, with the offsets of its parts in the mapping.
 struct Object<'a> {
     bytes: &'a [u8],
     machine: Machine,
     sections: SectionTable<'a, FileHeader64<Le>>,
     symbols: SymbolTable<'a, FileHeader64<Le>>,
-    /// For each section that is loaded.
+    /// The range of each section in the mapping, or `None` for a section that is not loaded.
     places: Vec<Option<Range<usize>>>,
-    /// One slot for each symbol.
+    /// The offset of the global offset table, which has a slot for the address of each symbol.
     got: usize,
-    /// One stub for each undefined symbol.
+    /// The offset of the jump stubs, one for each imported function.
     stubs: usize,
 }
 
 impl<'a> Object<'a> {
+    /// Validates an object, and reserves room for it in `layout`.
     fn place(bytes: &'a [u8], layout: &mut Layout) -> Result<Self, Invalid> {
         let header = FileHeader64::<Le>::parse(bytes)?;
         require!(header.e_type(header.endian()?) == elf::ET_REL, "it is not relocatable");
@@ -104,7 +110,7 @@ impl<'a> Object<'a> {
             let has = |flag: u32| section.sh_flags(Le) & u64::from(flag) != 0;
             let name = || sections.section_name(Le, section).map(String::from_utf8_lossy);
             require!(section.sh_type(Le) != elf::SHT_REL, "section {:?} has relocations without addends", name()?);
-            // Kernels never unwind.
+            // Kernels never unwind, so their unwind tables are left out.
             if !has(elf::SHF_ALLOC) || name()? == ".eh_frame" {
                 places.push(None);
                 continue;
@@ -129,6 +135,8 @@ impl<'a> Object<'a> {
         self.places.get(section)?.clone()
     }
 
+    /// Copies the object into `image` and applies its relocations. Passes the name and offset of each function to
+    /// `define`.
     fn link(&self, image: &mut [u8], define: impl FnMut(&'a [u8], usize)) -> Result<(), Invalid> {
         for (section, place) in self.sections.iter().zip(&self.places) {
             if let Some(place) = place {

@@ -1,4 +1,4 @@
-//! The relocations of position-independent code in the small code model.
+//! Applies the relocations that position-independent code in the small code model uses, on x86-64 and AArch64.
 
 use object::elf;
 
@@ -15,9 +15,10 @@ pub(super) enum Machine {
 /// The addresses that a relocation is computed from.
 pub(super) struct Relocation {
     pub(super) kind: u32,
+    /// The address of the bytes to patch.
     pub(super) place: i64,
     pub(super) symbol: i64,
-    /// A word that holds the symbol's address.
+    /// The address of the slot of the global offset table that holds the symbol's address.
     pub(super) got_slot: i64,
     pub(super) addend: i64,
 }
@@ -32,7 +33,8 @@ impl Machine {
         }
     }
 
-    /// Code that jumps to `address`, which may be too far away for a call.
+    /// Returns code that jumps to `address`. An imported function may lie beyond the reach of a relative call, so
+    /// kernels call a nearby stub instead.
     pub(super) fn stub(self, address: u64) -> [u8; STUB_BYTES] {
         let jump: u64 = match self {
             // jmp [rip + 2]; ud2
@@ -43,7 +45,7 @@ impl Machine {
         bytemuck::cast([jump.to_le_bytes(), address.to_le_bytes()])
     }
 
-    /// `code` runs from the relocation's place to the end of its section.
+    /// Patches the first bytes of `code`, which extends from the relocation's place to the end of its section.
     pub(super) fn relocate(self, relocation: &Relocation, code: &mut [u8]) -> Result<(), Invalid> {
         use Machine::{Aarch64, X86_64};
         let &Relocation { kind, place, symbol, got_slot, addend } = relocation;

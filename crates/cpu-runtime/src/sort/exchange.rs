@@ -1,19 +1,21 @@
-//! The passes of the sorting network, for each instruction set that has vector minimum and maximum.
+//! The compare-and-exchange passes of the sorting network, for each instruction set with a vector minimum and maximum.
 
 use bytemuck::Pod;
 
 use super::network::LINE_BYTES;
 
-/// The first stages of a merge over each `span` lines: as many as `WAYS` lines in registers allow.
+/// Runs the first stages of a bitonic merge on every group of `span` lines.
 ///
-/// If `mirrored`, the lines are two sorted halves, and the first stage pairs them from the outside in.
+/// A pass loads `WAYS` lines into registers and runs log2(`WAYS`) stages on them before storing them, which saves trips
+/// through memory. If `mirrored`, each group consists of two sorted halves, and the first stage compares the first line
+/// with the last, the second with the last but one, and so on.
 pub(super) type Pass = unsafe fn(lines: &mut [u8], span: usize, mirrored: bool);
 
-/// For 2, 4 and 8 ways.
+/// The passes that hold 2, 4 and 8 lines in registers.
 pub(super) type Passes = [Pass; 3];
 
 trait Register: Pod {
-    /// The smaller and the larger of each lane, an unsigned integer of `word_bytes`.
+    /// Returns the minimum and the maximum of each lane, where a lane is an unsigned integer of `word_bytes`.
     ///
     /// # Safety
     /// The CPU has the instruction set.

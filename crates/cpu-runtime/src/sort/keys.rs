@@ -1,4 +1,7 @@
-//! Keys as unsigned integers whose order is the sort's.
+//! Encodes keys as unsigned integers, so that every sort is an ascending sort of integers.
+//!
+//! Flipping the sign bit orders signed integers: the `s8` values -1, 0 and 1 become 0x7f, 0x80 and 0x81. Floats store a
+//! sign and a magnitude, so a negative float also has its other bits flipped. Flipping every bit reverses the order.
 
 use bytemuck::Pod;
 use hlo_ir::ElementType;
@@ -7,16 +10,17 @@ use num_traits::PrimInt;
 use crate::error::{Invalid, invalid, require};
 use crate::program::KeyEncoding;
 
-/// An unsigned integer that is sorted.
+/// An unsigned integer that the algorithms sort: an encoded key, alone or joined with its position.
 pub(super) trait Word: PrimInt + Pod + Send + Sync {
     const BITS: usize = 8 * size_of::<Self>();
 
     fn truncate(bits: u64) -> Self;
     fn low_bits(self) -> u64;
 
-    /// A key in the upper half and its position in the lower, so that no two are equal and any sort of them is stable.
+    /// Puts a key in the upper half of a word and its position in the lower half. Equal keys are then ordered by
+    /// position, so any algorithm sorts such words stably.
     #[inline(always)]
-    fn ranked(key: impl Word, position: usize) -> Self {
+    fn with_position(key: impl Word, position: usize) -> Self {
         Self::truncate(key.low_bits()) << (Self::BITS / 2) | Self::truncate(position as u64)
     }
 
@@ -46,17 +50,17 @@ words!(u8, u16, u32, u64, u128);
 
 /// The bits of an element that serves as a key.
 pub(super) trait Key: Word {
-    /// Has room for the key and any position.
-    type Ranked: Word;
-    /// Has room for the key and a position in a sorting network.
-    type ShortRanked: Word;
+    /// A word with room for the key and any position.
+    type WithPosition: Word;
+    /// A word with room for the key and a position in a row that is short enough for the sorting network.
+    type WithShortPosition: Word;
 }
 
 macro_rules! keys {
-    ($($key:ty => $ranked:ty, $short:ty;)*) => {
+    ($($key:ty => $with_position:ty, $short:ty;)*) => {
         $(impl Key for $key {
-            type Ranked = $ranked;
-            type ShortRanked = $short;
+            type WithPosition = $with_position;
+            type WithShortPosition = $short;
         })*
     };
 }
@@ -77,15 +81,16 @@ macro_rules! with_key_type {
 
 pub(super) use with_key_type;
 
-/// Every encoding and direction as the constants of one formula without branches.
+/// How to encode a key. Every encoding and direction uses the same branch-free formula with different constants.
 #[derive(Clone, Copy)]
 pub(super) struct KeyOrder {
     pub(super) key_bytes: usize,
+    /// The bits to flip in every key.
     flip: u64,
     flip_if_negative: u64,
-    /// Magnitudes above this are one NaN.
+    /// Magnitudes above this are NaNs, which all get the same key.
     max_magnitude: u64,
-    /// Magnitudes below this are one zero.
+    /// Magnitudes below this are zeros, which get the same key whatever their sign.
     min_magnitude: u64,
 }
 
@@ -117,12 +122,12 @@ impl KeyOrder {
         })
     }
 
-    /// The canonical bits that stand for several: those of zero and of NaN, if any.
+    /// The canonical bits of zero and of NaN, if this order treats all zeros as equal and all NaNs as equal.
     pub(super) fn merged_classes<K: Key>(self) -> impl Iterator<Item = K> {
         [K::zero(), K::max_value() >> 1].into_iter().filter(move |_| self.min_magnitude > 0)
     }
 
-    /// Replaces keys that are equal but for their bits by one of them.
+    /// Maps every zero to +0 and every NaN to one NaN, if this order treats them as equal.
     #[inline(always)]
     pub(super) fn canonical<K: Key>(self, bits: K) -> K {
         let magnitude_mask = K::max_value() >> 1;
@@ -136,7 +141,7 @@ impl KeyOrder {
         self.flip_negative(self.canonical(bits)) ^ K::truncate(self.flip)
     }
 
-    /// Gives back the canonical bits.
+    /// Inverts [`Self::encode`], except that zeros and NaNs come back in their canonical form.
     #[inline(always)]
     pub(super) fn decode<K: Key>(self, key: K) -> K {
         self.flip_negative(key ^ K::truncate(self.flip))

@@ -1,10 +1,10 @@
-//! A stable merge sort that yields a permutation whatever its comparator answers.
+//! A stable merge sort. Even if the comparator is not a consistent order, the result is a permutation of the input.
 
 use std::mem;
 
 const INSERTION_LENGTH: usize = 4;
 
-/// Returns whichever of the two slices, which have one length, ends up with the result.
+/// Sorts `items`, using `spare` of the same length as scratch. Returns whichever of the two holds the result.
 pub(super) fn sort<'a>(
     mut items: &'a mut [u32],
     mut spare: &'a mut [u32],

@@ -1,4 +1,9 @@
-//! Stable sorts: by a network or by radix for keys, and by merging for comparators.
+//! Stable sorts along one dimension of an array. A *row* is one sequence to be sorted.
+//!
+//! If the compiler recognized the comparator as a comparison of keys, each key is encoded as an unsigned integer
+//! ([`keys`]). Many short rows then go through a sorting [`network`] together, and other rows through a [`radix`] sort.
+//! Any other comparator is called as a kernel from a [`merge`] sort. Except when the key is the only output, sorting
+//! yields a permutation of the positions, by which each output is then gathered ([`row`]).
 
 mod exchange;
 mod keys;
@@ -14,7 +19,7 @@ use std::slice;
 
 use self::keys::{Key, KeyOrder, Word, with_key_type};
 use self::network::LINE_BYTES;
-use self::radix::Crew;
+use self::radix::RowWorkers;
 use self::row::Row;
 pub(crate) use self::top_k::TopKStep;
 use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
@@ -24,13 +29,14 @@ use crate::scratch::{ScratchSize, carve, carved_bytes};
 use crate::steps::Routine;
 use crate::team::Team;
 
-/// Positions are `s32`.
+/// The longest row. Positions within a row must fit in an `s32`.
 const MAX_LENGTH: usize = i32::MAX as usize;
 
+/// The least work that is worth a task, in elements and, for the network, in lines.
 const GRAIN_ELEMENTS: usize = 1024;
 const NETWORK_GRAIN_LINES: usize = 256;
 
-/// A row is divided among the threads if it is this long, and there are too few rows to go round.
+/// All threads sort each row together if rows are at least this long and there are at most `MAX_SHARED_ROWS` of them.
 const MIN_SHARED_LENGTH: usize = 1 << 16;
 const MAX_SHARED_ROWS: usize = 3;
 
@@ -41,11 +47,12 @@ struct Array {
 }
 
 enum Method {
-    /// The only key is the only output, so no positions are carried along.
+    /// The only key is also the only output, so the keys are sorted without their positions.
     Values {
         input: usize,
         order: KeyOrder,
     },
+    /// The input and the order of each key, from the most significant to the least.
     Keys(Vec<(usize, KeyOrder)>),
     Comparator(KernelFn),
 }
@@ -53,13 +60,15 @@ enum Method {
 pub(crate) struct SortStep {
     rows: usize,
     length: usize,
+    /// The distance between consecutive elements of a row, in elements.
     inner: usize,
     inputs: Vec<Array>,
+    /// Each output with the input that it is a permutation of. An output without an input receives the positions.
     outputs: Vec<(Address, Option<usize>)>,
     method: Method,
 }
 
-fn ranked_bytes(order: KeyOrder) -> usize {
+fn key_and_position_bytes(order: KeyOrder) -> usize {
     if order.key_bytes > 4 { size_of::<u128>() } else { size_of::<u64>() }
 }
 
@@ -107,7 +116,7 @@ impl SortStep {
             && !matches!(self.method, Method::Comparator(_))
     }
 
-    /// The only key, and the size of the words that carry it, if rows go through a sorting network together.
+    /// Decides whether to use the sorting network. If so, returns the key's input, its order, and the size of a word.
     fn network(&self) -> Option<(usize, KeyOrder, usize)> {
         let (input, order, word_bytes) = match self.method {
             Method::Values { input, order } => (input, order, order.key_bytes),
@@ -123,9 +132,11 @@ impl SortStep {
             .then_some((input, order, word_bytes))
     }
 
+    /// Sorts `rows` together with the network. There must be no more of them than a line has lanes.
+    ///
     /// # Safety
-    /// As for [`Row::new`], for each of `rows`, which are no more than a line has lanes.
-    unsafe fn sort_together<K: Key>(
+    /// The conditions of [`Row::new`] hold for each of `rows`.
+    unsafe fn sort_row_group<K: Key>(
         &self,
         addresses: Addresses<'_>,
         rows: Range<usize>,
@@ -138,17 +149,17 @@ impl SortStep {
         let length = self.length;
         if let Method::Values { .. } = self.method {
             let read = |row: Row<'_>, words: &mut [K]| row.read_keys(input, order, 0..length, words, |key: K, _| key);
-            through_network(rows, length, scratch, read, |row, sorted| {
-                row.write_values(input, order, sorted, &mut Crew::Alone)
+            sort_with_network(rows, length, scratch, read, |row, sorted| {
+                row.write_values(input, order, sorted, &mut RowWorkers::Alone)
             });
         } else {
             let positions = carve::<u32>(&mut scratch, length);
-            let read = |row: Row<'_>, words: &mut [K::ShortRanked]| {
-                row.read_keys::<K, _>(input, order, 0..length, words, Word::ranked)
+            let read = |row: Row<'_>, words: &mut [K::WithShortPosition]| {
+                row.read_keys::<K, _>(input, order, 0..length, words, Word::with_position)
             };
-            through_network(rows, length, scratch, read, |row, sorted| {
+            sort_with_network(rows, length, scratch, read, |row, sorted| {
                 positions.iter_mut().zip(sorted).for_each(|(position, word)| *position = word.position() as u32);
-                row.write_outputs(positions, &mut Crew::Alone);
+                row.write_outputs(positions, &mut RowWorkers::Alone);
             });
         }
     }
@@ -162,7 +173,7 @@ impl SortStep {
         match &self.method {
             Method::Values { order, .. } => pair(order.key_bytes),
             Method::Keys(keys) => {
-                pair(size_of::<u32>()) + pair(keys.iter().map(|key| ranked_bytes(key.1)).max().unwrap_or(0))
+                pair(size_of::<u32>()) + pair(keys.iter().map(|key| key_and_position_bytes(key.1)).max().unwrap_or(0))
             }
             Method::Comparator(_) => {
                 pair(size_of::<u32>()) + carved_bytes(2 * self.inputs.len() + 1, size_of::<usize>())
@@ -171,7 +182,8 @@ impl SortStep {
     }
 }
 
-fn through_network<'a, W: Word>(
+/// Fills scratch memory with the words of each row by `read`, pads and sorts them, and passes each result to `write`.
+fn sort_with_network<'a, W: Word>(
     rows: impl Iterator<Item = Row<'a>> + Clone,
     length: usize,
     mut scratch: &mut [u8],
@@ -206,17 +218,17 @@ impl Routine for SortStep {
                 for rows in groups.map(|group| group * lanes..self.rows.min((group + 1) * lanes)) {
                     // SAFETY: each row goes to one task.
                     unsafe {
-                        with_key_type!(order.key_bytes, self.sort_together(addresses, rows, input, order, scratch))
+                        with_key_type!(order.key_bytes, self.sort_row_group(addresses, rows, input, order, scratch))
                     };
                 }
             });
         } else if self.shares_rows() {
             // SAFETY: `scratch_size` asked for this much.
             let scratch = unsafe { slice::from_raw_parts_mut(team.shared_scratch().0, self.row_scratch_bytes()) };
-            (0..self.rows).for_each(|index| row(index).sort(scratch, &mut Crew::Team(team)));
+            (0..self.rows).for_each(|index| row(index).sort(scratch, &mut RowWorkers::Team(team)));
         } else {
             team.for_ranges(self.rows, GRAIN_ELEMENTS.div_ceil(self.length.max(1)), |rows, scratch| {
-                rows.for_each(|index| row(index).sort(scratch, &mut Crew::Alone));
+                rows.for_each(|index| row(index).sort(scratch, &mut RowWorkers::Alone));
             });
         }
     }

@@ -1,6 +1,9 @@
 //! A bitonic sorting network that sorts many rows at once, one in each lane of a vector.
 //!
-//! It has no branches and, apart from a transposition at each end, no shuffles.
+//! The rows are first transposed, so that *line* `i` holds element `i` of every row. A network compares the same
+//! positions whatever the data, so one vector minimum and one maximum of two lines order that pair in every row. For
+//! example, the rows `3 1` and `2 4` become the lines `3 2` and `1 4`. Their minimum `1 2` and maximum `3 4` transpose
+//! back to `1 3` and `2 4`. No branch depends on the data, and only the two transpositions shuffle lanes.
 
 use std::mem::{self, MaybeUninit};
 
@@ -8,10 +11,10 @@ use super::exchange::{self, Passes};
 use super::keys::Word;
 use super::wide::with_wide_vectors;
 
-/// A line holds one position of every row.
+/// The size of a line, which holds one position of every row.
 pub(super) const LINE_BYTES: usize = 64;
 
-/// The lines of longer rows leave the second-level cache, and a radix sort is faster.
+/// The lines of longer rows do not fit in the second-level cache, and a radix sort is faster for them.
 pub(super) const MAX_LENGTH: usize = 4096;
 
 /// This many lines stay in the first-level cache through all their passes.
@@ -26,8 +29,8 @@ pub(super) fn padded_length(length: usize, word_bytes: usize) -> usize {
     length.next_power_of_two().max(LINE_BYTES / word_bytes)
 }
 
-/// Sorts `rows`, which are as many as a line has lanes, and padded with the largest word from `length` on.
-/// `spare` has the same size.
+/// Sorts each row in `rows`. There is one row for each lane of a line, and each is padded with the largest word from
+/// position `length` on. `spare` is scratch of the same size.
 pub(super) fn sort_rows<W: Word>(rows: &mut [W], spare: &mut [W], length: usize) {
     let lanes = LINE_BYTES / size_of::<W>();
     let (squares, padded) = (length.div_ceil(lanes), rows.len() / lanes);
@@ -45,7 +48,7 @@ pub(super) fn sort_rows<W: Word>(rows: &mut [W], spare: &mut [W], length: usize)
 #[repr(align(64))]
 struct Square<W>([MaybeUninit<W>; LINE_BYTES * LINE_BYTES]);
 
-/// Transposes a square of lines by as many perfect shuffles as an index has bits.
+/// Transposes a square of as many lines as a line has lanes, by log2(lanes) perfect shuffles.
 fn transpose<W: Word>(from: &[W], from_stride: usize, to: &mut [W], to_stride: usize) {
     with_wide_vectors(
         #[inline(always)]
@@ -71,7 +74,7 @@ fn transpose<W: Word>(from: &[W], from_stride: usize, to: &mut [W], to_stride: u
     );
 }
 
-/// Lines from `length` on are padding, which is in its place already.
+/// Sorts the lines in every lane. The lines from `length` on are padding, which is already in its final place.
 fn sort(passes: &Passes, lines: &mut [u8], length: usize) {
     let count = lines.len() / LINE_BYTES;
     if count <= CACHED_LINES {
@@ -88,7 +91,7 @@ fn sort(passes: &Passes, lines: &mut [u8], length: usize) {
     }
 }
 
-/// Sorts each `span` lines, which are two sorted halves if `mirrored`, and otherwise a bitonic sequence.
+/// Sorts every group of `span` lines. A group is two sorted halves if `mirrored`, and otherwise a bitonic sequence.
 fn merge(passes: &Passes, lines: &mut [u8], span: usize, mirrored: bool) {
     let stages = match span {
         1 => return,

@@ -1,4 +1,8 @@
-//! A radix sort from the least significant byte up, on one thread or on a team.
+//! A least-significant-digit radix sort with digits of one byte, on one thread or on several.
+//!
+//! Each pass is a stable counting sort by one byte. With several threads, each counts the digits in its own chunk of
+//! the row. A running total over the digits, and within a digit over the chunks, then tells each chunk where to write,
+//! so the result is the same for any number of chunks. A byte that is equal in all words needs no pass.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -13,12 +17,12 @@ const MIN_WORDS_PER_PASS: usize = 48;
 const MAX_CHUNKS: usize = 16;
 
 /// The threads that work on one row.
-pub(super) enum Crew<'a, 'b> {
+pub(super) enum RowWorkers<'a, 'b> {
     Alone,
     Team(&'a mut Team<'b>),
 }
 
-impl Crew<'_, '_> {
+impl RowWorkers<'_, '_> {
     fn chunks(&mut self) -> usize {
         match self {
             Self::Alone => 1,
@@ -50,13 +54,16 @@ impl Crew<'_, '_> {
     }
 }
 
-/// Sorts `words`, which are already in the order of their bits below `key_bits`, and have none above them.
-/// Returns whichever of the two slices, which have one length, ends up with the result.
+/// Sorts `words` by the bits `key_bits`, using `spare` of the same length as scratch. Returns whichever of the two
+/// holds the result.
+///
+/// The words must have no bits above `key_bits`, and must already be in the order of their lower bits, as positions
+/// are. Sorting short rows by whole words then gives the same result.
 pub(super) fn sort<'a, W: Word>(
     mut words: &'a mut [W],
     mut spare: &'a mut [W],
     key_bits: Range<usize>,
-    crew: &mut Crew<'_, '_>,
+    workers: &mut RowWorkers<'_, '_>,
 ) -> &'a mut [W] {
     if words.len() < MIN_WORDS_PER_PASS * key_bits.len() / 8 {
         words.sort_unstable();
@@ -64,9 +71,9 @@ pub(super) fn sort<'a, W: Word>(
     }
     let varying = words.iter().fold(W::zero(), |varying, &word| varying | (word ^ words[0]));
     for shift in key_bits.step_by(8).filter(|&shift| digit(varying, shift) != 0) {
-        match crew {
-            Crew::Alone => distribute::<W, 1>(words, spare, shift, crew),
-            Crew::Team(_) => distribute::<W, MAX_CHUNKS>(words, spare, shift, crew),
+        match workers {
+            RowWorkers::Alone => distribute::<W, 1>(words, spare, shift, workers),
+            RowWorkers::Team(_) => distribute::<W, MAX_CHUNKS>(words, spare, shift, workers),
         }
         mem::swap(&mut words, &mut spare);
     }
@@ -78,11 +85,11 @@ fn digit(word: impl Word, shift: usize) -> usize {
     ((word >> shift).low_bits() as u8).into()
 }
 
-/// One stable counting pass, for a crew of at most `CHUNKS` chunks.
-fn distribute<W: Word, const CHUNKS: usize>(from: &[W], to: &mut [W], shift: usize, crew: &mut Crew<'_, '_>) {
+/// Copies `from` to `to`, sorted stably by the byte at bit `shift`. The workers must use at most `CHUNKS` chunks.
+fn distribute<W: Word, const CHUNKS: usize>(from: &[W], to: &mut [W], shift: usize, workers: &mut RowWorkers<'_, '_>) {
     assert_eq!(from.len(), to.len());
     let mut tables = [const { Mutex::new([0u32; 256]) }; CHUNKS];
-    crew.for_chunks(from.len(), |chunk, range| {
+    workers.for_chunks(from.len(), |chunk, range| {
         let counts = &mut *tables[chunk].lock().expect("no task panics");
         from[range].iter().for_each(|&word| counts[digit(word, shift)] += 1);
     });
@@ -94,7 +101,7 @@ fn distribute<W: Word, const CHUNKS: usize>(from: &[W], to: &mut [W], shift: usi
         }
     }
     let to = Pointer(to.as_mut_ptr().cast());
-    crew.for_chunks(from.len(), |chunk, range| {
+    workers.for_chunks(from.len(), |chunk, range| {
         let (starts, to, shift) = (&mut *tables[chunk].lock().expect("no task panics"), to, shift);
         for &word in &from[range] {
             let next = &mut starts[digit(word, shift)];

@@ -1,10 +1,10 @@
-//! Reads the keys of one row, and writes its outputs.
+//! Sorts one row: reads its keys, finds their order, and writes the row of each output.
 
 use std::mem;
 use std::ops::Range;
 
 use super::keys::{Key, KeyOrder, Word, with_key_type};
-use super::radix::{self, Crew};
+use super::radix::{self, RowWorkers};
 use super::wide::with_wide_vectors;
 use super::{Array, Method, SortStep, merge};
 use crate::addresses::Addresses;
@@ -12,17 +12,17 @@ use crate::program::KernelFn;
 use crate::scratch::carve;
 use crate::team::Pointer;
 
-/// Shorter loops do not repay the choice of an instruction set.
+/// A loop shorter than this does not repay the cost of selecting an instruction set at run time.
 const MIN_WIDE_LENGTH: usize = 32;
 
 /// The elements of one array that belong to one row.
 #[derive(Clone, Copy)]
-struct Line {
+struct StridedRow {
     start: Pointer,
     stride: usize,
 }
 
-impl Line {
+impl StridedRow {
     fn at<T>(self, position: usize) -> *mut T {
         self.start.at(position * self.stride)
     }
@@ -41,7 +41,7 @@ impl Line {
     }
 }
 
-/// One row of a running sort. Its lines are in bounds, aligned, and written by nobody else.
+/// One row of a running sort. In every array the row is in bounds and aligned, and no other thread writes to it.
 #[derive(Clone, Copy)]
 pub(super) struct Row<'a> {
     step: &'a SortStep,
@@ -61,41 +61,45 @@ impl<'a> Row<'a> {
         Self { step, addresses, first }
     }
 
-    fn line(self, Array { address, element_bytes }: Array) -> Line {
-        Line { start: Pointer(self.addresses.get(address).at(self.first * element_bytes)), stride: self.step.inner }
+    fn row_of(self, Array { address, element_bytes }: Array) -> StridedRow {
+        StridedRow {
+            start: Pointer(self.addresses.get(address).at(self.first * element_bytes)),
+            stride: self.step.inner,
+        }
     }
 
-    pub(super) fn sort(self, mut scratch: &mut [u8], crew: &mut Crew<'_, '_>) {
+    pub(super) fn sort(self, mut scratch: &mut [u8], workers: &mut RowWorkers<'_, '_>) {
         let length = self.step.length;
         match self.step.method {
             Method::Values { input, order } => {
-                with_key_type!(order.key_bytes, self.sort_values(input, order, scratch, crew))
+                with_key_type!(order.key_bytes, self.sort_values(input, order, scratch, workers))
             }
             Method::Keys(ref keys) => {
                 let (mut sorted, mut spare) = (identity(carve(&mut scratch, length)), carve(&mut scratch, length));
+                // Each round is stable, so sorting by the least significant key first gives the lexicographic order.
                 for (round, &(input, order)) in keys.iter().rev().enumerate() {
                     let previous = (round > 0).then_some(&*sorted);
-                    with_key_type!(order.key_bytes, self.sort_by_key(input, order, previous, spare, scratch, crew));
+                    with_key_type!(order.key_bytes, self.sort_by_key(input, order, previous, spare, scratch, workers));
                     mem::swap(&mut sorted, &mut spare);
                 }
-                self.write_outputs(sorted, crew);
+                self.write_outputs(sorted, workers);
             }
             Method::Comparator(comparator) => {
                 let (items, spare) = (identity(carve(&mut scratch, length)), carve(&mut scratch, length));
                 let arguments = carve::<usize>(&mut scratch, 2 * self.step.inputs.len() + 1);
                 let sorted =
                     merge::sort(items, spare, |left, right| self.compare(comparator, arguments, [left, right]));
-                self.write_outputs(sorted, crew);
+                self.write_outputs(sorted, workers);
             }
         }
     }
 
+    /// Calls the comparator's kernel to ask whether the first position goes before the second.
     fn compare(self, comparator: KernelFn, arguments: &mut [usize], positions: [u32; 2]) -> bool {
         let (pairs, result) = arguments.as_chunks_mut::<2>();
         for (pair, &input) in pairs.iter_mut().zip(&self.step.inputs) {
-            let line = self.line(input);
-            *pair =
-                positions.map(|position| line.at::<u8>(position as usize * input.element_bytes).expose_provenance());
+            let row = self.row_of(input);
+            *pair = positions.map(|position| row.at::<u8>(position as usize * input.element_bytes).expose_provenance());
         }
         let mut goes_before = 0u8;
         result[0] = (&raw mut goes_before).expose_provenance();
@@ -104,10 +108,16 @@ impl<'a> Row<'a> {
         goes_before != 0
     }
 
-    fn sort_values<K: Key>(self, input: usize, order: KeyOrder, mut scratch: &mut [u8], crew: &mut Crew<'_, '_>) {
+    fn sort_values<K: Key>(
+        self,
+        input: usize,
+        order: KeyOrder,
+        mut scratch: &mut [u8],
+        workers: &mut RowWorkers<'_, '_>,
+    ) {
         let (keys, spare) = (carve::<K>(&mut scratch, self.step.length), carve(&mut scratch, self.step.length));
-        crew.for_parts(keys, |range, keys| self.read_keys(input, order, range, keys, |key: K, _| key));
-        self.write_values(input, order, radix::sort(keys, spare, 0..K::BITS, crew), crew);
+        workers.for_parts(keys, |range, keys| self.read_keys(input, order, range, keys, |key: K, _| key));
+        self.write_values(input, order, radix::sort(keys, spare, 0..K::BITS, workers), workers);
     }
 
     /// Fills `words` from the encoded keys at `positions`.
@@ -120,7 +130,7 @@ impl<'a> Row<'a> {
         words: &mut [W],
         word: impl Fn(K, usize) -> W,
     ) {
-        self.line(self.step.inputs[input]).zip(
+        self.row_of(self.step.inputs[input]).zip(
             positions.clone(),
             positions.zip(words),
             move |element, (position, target)| {
@@ -130,15 +140,23 @@ impl<'a> Row<'a> {
         );
     }
 
-    pub(super) fn write_values<K: Key>(self, input: usize, order: KeyOrder, sorted: &[K], crew: &mut Crew<'_, '_>) {
-        let from = self.line(self.step.inputs[input]);
-        let to = self.line(Array { address: self.step.outputs[0].0, element_bytes: size_of::<K>() });
+    /// Decodes sorted keys into the only output.
+    pub(super) fn write_values<K: Key>(
+        self,
+        input: usize,
+        order: KeyOrder,
+        sorted: &[K],
+        workers: &mut RowWorkers<'_, '_>,
+    ) {
+        let from = self.row_of(self.step.inputs[input]);
+        let to = self.row_of(Array { address: self.step.outputs[0].0, element_bytes: size_of::<K>() });
         // SAFETY: see `Row`.
         let write = |element: *mut K, bits| unsafe { *element = bits };
-        crew.for_ranges(sorted.len(), |range| {
+        workers.for_ranges(sorted.len(), |range| {
             to.zip(range.clone(), sorted[range].iter(), move |element, &key| write(element, order.decode(key)));
         });
-        // Decoding has lost the signs of zeros and the bits of NaNs, which go back in their original order.
+        // Encoding made both zeros one key, and all NaNs another. The sort is stable, so each of the two runs is
+        // restored by copying its members from the input in their original order.
         for class in order.merged_classes::<K>() {
             let first = sorted.partition_point(|&key| key < order.encode(class));
             if sorted.get(first) == Some(&order.encode(class)) {
@@ -150,7 +168,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// Sorts the positions `previous`, or all in their order, by one key.
+    /// Sorts the permutation `previous`, or the identity if there is none, stably by one key, into `positions`.
     fn sort_by_key<K: Key>(
         self,
         input: usize,
@@ -158,41 +176,43 @@ impl<'a> Row<'a> {
         previous: Option<&[u32]>,
         positions: &mut [u32],
         mut scratch: &mut [u8],
-        crew: &mut Crew<'_, '_>,
+        workers: &mut RowWorkers<'_, '_>,
     ) {
-        let (words, spare) = (carve::<K::Ranked>(&mut scratch, positions.len()), carve(&mut scratch, positions.len()));
-        crew.for_parts(words, |range, words| {
+        let (words, spare) =
+            (carve::<K::WithPosition>(&mut scratch, positions.len()), carve(&mut scratch, positions.len()));
+        workers.for_parts(words, |range, words| {
             let Some(previous) = previous else {
-                return self.read_keys::<K, _>(input, order, range, words, Word::ranked);
+                return self.read_keys::<K, _>(input, order, range, words, Word::with_position);
             };
-            let line = self.line(self.step.inputs[input]);
+            let row = self.row_of(self.step.inputs[input]);
             for (index, word) in range.zip(words) {
                 // SAFETY: see `Row`; the positions are a permutation.
-                *word = Word::ranked(order.encode(unsafe { *line.at::<K>(previous[index] as usize) }), index);
+                *word = Word::with_position(order.encode(unsafe { *row.at::<K>(previous[index] as usize) }), index);
             }
         });
-        let position_bits = K::Ranked::BITS / 2;
-        let sorted = &*radix::sort(words, spare, position_bits..position_bits + K::BITS, crew);
-        crew.for_parts(positions, |range, positions| {
+        let position_bits = K::WithPosition::BITS / 2;
+        let sorted = &*radix::sort(words, spare, position_bits..position_bits + K::BITS, workers);
+        workers.for_parts(positions, |range, positions| {
             for (target, &word) in positions.iter_mut().zip(&sorted[range]) {
                 *target = previous.map_or(word.position() as u32, |previous| previous[word.position()]);
             }
         });
     }
 
-    pub(super) fn write_outputs(self, positions: &[u32], crew: &mut Crew<'_, '_>) {
-        fn gather<T: Copy>(from: Line, to: Line, range: Range<usize>, positions: &[u32]) {
+    /// Gathers each output from its input in the order of `positions`.
+    pub(super) fn write_outputs(self, positions: &[u32], workers: &mut RowWorkers<'_, '_>) {
+        fn gather<T: Copy>(from: StridedRow, to: StridedRow, range: Range<usize>, positions: &[u32]) {
             // SAFETY: see `Row`; the positions are a permutation.
             to.zip(range, positions.iter(), |element: *mut T, &position| unsafe {
                 *element = *from.at(position as usize)
             });
         }
 
-        crew.for_ranges(positions.len(), |range| {
+        workers.for_ranges(positions.len(), |range| {
             let positions = &positions[range.clone()];
             for &(address, input) in &self.step.outputs {
                 let Some(input) = input.map(|input| self.step.inputs[input]) else {
-                    let to = self.line(Array { address, element_bytes: size_of::<u32>() });
+                    let to = self.row_of(Array { address, element_bytes: size_of::<u32>() });
                     // SAFETY: see `Row`.
                     to.zip(range.clone(), positions.iter(), |element: *mut u32, &position| unsafe {
                         *element = position
@@ -206,7 +226,7 @@ impl<'a> Row<'a> {
                     8 => gather::<u64>,
                     _ => gather::<[u64; 2]>,
                 };
-                gather(self.line(input), self.line(Array { address, ..input }), range.clone(), positions);
+                gather(self.row_of(input), self.row_of(Array { address, ..input }), range.clone(), positions);
             }
         });
     }

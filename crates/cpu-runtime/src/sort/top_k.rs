@@ -1,13 +1,14 @@
-//! The first `k` elements of each row, without sorting the rest.
+//! Finds the best `k` elements of each row without sorting the rest. The best elements have the smallest encoded keys.
 //!
-//! They all lie in the `k` blocks of the row whose own first elements come first. So one vectorized pass finds the
-//! best key of each block, and only those `k` blocks are read again.
+//! The row is split into blocks, and one vectorized pass finds the best key in each. The best `k` elements all lie in
+//! the `k` blocks with the best such keys, so only those blocks are read again. For example, the 2 largest of `1 9 | 3
+//! 2 | 7 8 | 4 5` lie in the first and third blocks, whose maxima are 9 and 8. No element below 8 can qualify.
 
 use std::slice;
 
 use super::keys::{Key, KeyOrder, Word, with_key_type};
 use super::wide::with_wide_vectors;
-use super::{MAX_LENGTH, ranked_bytes};
+use super::{MAX_LENGTH, key_and_position_bytes};
 use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
 use crate::error::{Invalid, checked_product, require};
 use crate::program::TopK;
@@ -24,7 +25,7 @@ pub(crate) struct TopKStep {
     rows: usize,
     length: usize,
     k: usize,
-    /// `None` if `k` is too large for blocks to rule much out.
+    /// This is `None` if `k` is so large that few blocks could be ruled out. Every element is then a candidate.
     block_length: Option<usize>,
     order: KeyOrder,
     input: Address,
@@ -39,7 +40,8 @@ impl TopKStep {
         require!(k <= length, "it takes {k} elements of {length}");
         require_disjoint(&[input.slice], &[values, indices])?;
         let (input_count, output_count) = (checked_product([rows, length])?, checked_product([rows, k])?);
-        // Balances the work for each block against that of reading `k` of them again.
+        // Short blocks make choosing among the blocks slow, and long blocks make reading `k` of them again slow. This
+        // length balances the two.
         let block_length = (2 * (length / k.max(1)).isqrt()).next_power_of_two().max(BLOCK_UNIT);
         Ok(Self {
             rows: if k == 0 { 0 } else { rows },
@@ -79,15 +81,16 @@ impl TopKStep {
         });
     }
 
-    fn select<'a, K: Key>(&self, row: &[K], mut scratch: &'a mut [u8]) -> &'a [K::Ranked] {
+    /// Returns the best `k` keys of a row with their positions, in order.
+    fn select<'a, K: Key>(&self, row: &[K], mut scratch: &'a mut [u8]) -> &'a [K::WithPosition] {
         let (order, (blocks, mut count)) = (self.order, self.scratch_counts());
-        let (blocks, candidates) = (carve::<K::Ranked>(&mut scratch, blocks), carve(&mut scratch, count));
+        let (blocks, candidates) = (carve::<K::WithPosition>(&mut scratch, blocks), carve(&mut scratch, count));
         if let Some(block_length) = self.block_length {
             count = with_wide_vectors(
                 #[inline(always)]
                 || {
                     rank_blocks(row, block_length, order, blocks);
-                    collect(row, block_length, order, first(blocks, self.k), candidates)
+                    collect_candidates(row, block_length, order, smallest(blocks, self.k), candidates)
                 },
             );
         } else {
@@ -95,25 +98,25 @@ impl TopKStep {
                 .iter_mut()
                 .zip(row)
                 .enumerate()
-                .for_each(|(index, (word, &bits))| *word = Word::ranked(order.encode(bits), index));
+                .for_each(|(index, (word, &bits))| *word = Word::with_position(order.encode(bits), index));
         }
-        let chosen = first(&mut candidates[..count], self.k);
+        let chosen = smallest(&mut candidates[..count], self.k);
         chosen.sort_unstable();
         chosen
     }
 }
 
-/// The `k` smallest, with the largest of them last.
-fn first<W: Word>(words: &mut [W], k: usize) -> &mut [W] {
+/// Moves the `k` smallest words to the front, with the largest of them last, and returns them.
+fn smallest<W: Word>(words: &mut [W], k: usize) -> &mut [W] {
     words.select_nth_unstable(k - 1);
     &mut words[..k]
 }
 
 /// Pairs the best key of each block with the block's number.
 #[inline(always)]
-fn rank_blocks<K: Key>(row: &[K], block_length: usize, order: KeyOrder, ranks: &mut [K::Ranked]) {
+fn rank_blocks<K: Key>(row: &[K], block_length: usize, order: KeyOrder, ranks: &mut [K::WithPosition]) {
     for (index, (rank, block)) in ranks.iter_mut().zip(row.chunks(block_length)).enumerate() {
-        *rank = Word::ranked(best_key(block, order), index);
+        *rank = Word::with_position(best_key(block, order), index);
     }
 }
 
@@ -126,16 +129,17 @@ fn best_key<K: Key>(elements: &[K], order: KeyOrder) -> K {
     best
 }
 
-/// Collects the elements of `blocks` that do not come after the best of the last block. Returns their number.
+/// Collects the elements of the chosen `blocks` that are at least as good as the best key of the last block, which is
+/// the worst of the chosen ones. Returns the number of candidates.
 #[inline(always)]
-fn collect<K: Key>(
+fn collect_candidates<K: Key>(
     row: &[K],
     block_length: usize,
     order: KeyOrder,
-    blocks: &[K::Ranked],
-    candidates: &mut [K::Ranked],
+    blocks: &[K::WithPosition],
+    candidates: &mut [K::WithPosition],
 ) -> usize {
-    let (threshold, mut count) = (K::truncate((blocks[blocks.len() - 1] >> (K::Ranked::BITS / 2)).low_bits()), 0);
+    let (threshold, mut count) = (K::truncate((blocks[blocks.len() - 1] >> (K::WithPosition::BITS / 2)).low_bits()), 0);
     for start in blocks.iter().map(|block| block.position() * block_length) {
         let block = &row[start..row.len().min(start + block_length)];
         for (start, unit) in (start..).step_by(BLOCK_UNIT).zip(block.chunks(BLOCK_UNIT)) {
@@ -145,7 +149,7 @@ fn collect<K: Key>(
             let mut keys = [K::zero(); BLOCK_UNIT];
             keys.iter_mut().zip(unit).for_each(|(key, &bits)| *key = order.encode(bits));
             for (index, &key) in (start..).zip(&keys[..unit.len()]) {
-                candidates[count] = Word::ranked(key, index);
+                candidates[count] = Word::with_position(key, index);
                 count += usize::from(key <= threshold);
             }
         }
@@ -155,7 +159,7 @@ fn collect<K: Key>(
 
 impl Routine for TopKStep {
     fn scratch_size(&self) -> ScratchSize {
-        let ((blocks, candidates), word_bytes) = (self.scratch_counts(), ranked_bytes(self.order));
+        let ((blocks, candidates), word_bytes) = (self.scratch_counts(), key_and_position_bytes(self.order));
         ScratchSize { per_thread: carved_bytes(blocks, word_bytes) + carved_bytes(candidates, word_bytes), shared: 0 }
     }
 

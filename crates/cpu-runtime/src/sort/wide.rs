@@ -1,6 +1,7 @@
 //! Lets plain loops use the widest vectors of this CPU.
 
-/// Runs a copy of `work` that was compiled for the CPU's vectors. Only what is inlined into it gains.
+/// Runs a copy of `work` that was compiled for the widest vectors that this CPU has. Only code that is inlined into
+/// `work` is compiled that way.
 #[inline(always)]
 pub(super) fn with_wide_vectors<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]

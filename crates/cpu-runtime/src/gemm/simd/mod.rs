@@ -30,13 +30,14 @@ pub(super) trait Vector: Load<Self::Scalar> {
     unsafe fn add(self, other: Self) -> Self;
     /// `self * factor + addend`.
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// Lanes taken from the two in turn: first from their low halves, then from their high halves.
+    /// Alternates the lanes of the two vectors: `abcd` and `wxyz` give `awbx` and `cydz`.
     unsafe fn interleave(self, other: Self) -> [Self; 2];
 
-    /// Exchanges the lanes and the vectors of a square, which is the front of `square`.
+    /// Transposes the square matrix that the first `LANES` vectors of `square` form.
     #[inline(always)]
     unsafe fn transpose(square: &mut [Self; MAX_LANES]) {
-        // As many perfect shuffles as an index has bits exchange the two indices.
+        // A perfect shuffle rotates the bits of each element's position by one. After log2(LANES) shuffles, the bits of
+        // the row and those of the lane have changed places.
         macro_rules! shuffle_if_lanes_reach {
             ($($lanes:literal),*) => {$(
                 if Self::LANES >= $lanes {
@@ -64,7 +65,7 @@ pub(super) trait Vector: Load<Self::Scalar> {
         unsafe { to.cast::<Self>().write_unaligned(self) }
     }
 
-    /// `count` is at most the number of lanes.
+    /// Stores the first `count` lanes, where `count` is at most the number of lanes.
     #[inline(always)]
     unsafe fn store_first(self, to: *mut Self::Scalar, count: usize) {
         // SAFETY: the caller vouches for the pointer, and a vector is an array of its lanes.
@@ -72,11 +73,12 @@ pub(super) trait Vector: Load<Self::Scalar> {
     }
 }
 
-/// A vector that can be read, exactly, from elements of type `E`. The conditions are those of [`Vector`].
+/// A vector that can be loaded from elements of type `E` without rounding. Its safety conditions are those of
+/// [`Vector`].
 pub(super) trait Load<E: Pod>: Copy {
     unsafe fn load(from: *const E) -> Self;
 
-    /// `count` is at most the number of lanes. The other lanes are zero.
+    /// Loads the first `count` lanes, where `count` is at most the number of lanes. The other lanes are zero.
     #[inline(always)]
     unsafe fn load_first(from: *const E, count: usize) -> Self {
         let mut elements = [E::zeroed(); MAX_LANES];
@@ -102,7 +104,7 @@ macro_rules! intrinsics {
     };
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -119,7 +121,7 @@ pub(super) fn prefetch(address: *const u8) {
 
 /// The kernels that read an operand of one type.
 #[derive(Clone, Copy)]
-pub(super) struct Readers {
+pub(super) struct OperandKernels {
     pub(super) pack: unsafe fn(&Pack<'_>),
     pub(super) sum_scaled_rows: unsafe fn(&MatrixVector),
     pub(super) dot_columns: unsafe fn(&MatrixVector),
@@ -132,10 +134,10 @@ pub(super) struct Kernels {
     pub(super) lanes: usize,
     /// The width of the largest tile whose sums fit in registers.
     pub(super) tile_vectors: usize,
-    /// By the number of rows and of vectors, each less one.
+    /// The microkernels, indexed by `[rows - 1][vectors - 1]`.
     pub(super) tiles: [&'static [TileFn]; MAX_TILE_ROWS],
-    /// The first is for the type of the output.
-    pub(super) readers: &'static [(ElementType, Readers)],
+    /// The kernels for each type of operand. The first entry is for the type of the output.
+    pub(super) readers: &'static [(ElementType, OperandKernels)],
 }
 
 /// Compiles the kernels for a vector type, with the attribute that enables its instructions.
@@ -165,8 +167,8 @@ macro_rules! kernels {
                 hlo_ir::ElementType::$name,
                 {
                     use crate::gemm::matrix_vector::{self, MatrixVector};
-                    use crate::gemm::{pack, simd::Readers};
-                    Readers {
+                    use crate::gemm::{pack, simd::OperandKernels};
+                    OperandKernels {
                         pack: kernels!(@reader #[$enable] pack::pack::<$vector, $element>, pack::Pack<'_>),
                         sum_scaled_rows: kernels!(
                             @reader #[$enable] matrix_vector::sum_scaled_rows::<$vector, $element>, MatrixVector
@@ -195,9 +197,9 @@ use {intrinsics, kernels};
 /// The kernels of an instruction set that this CPU has.
 #[derive(Clone, Copy)]
 pub(crate) struct InstructionSet {
-    /// For `f32` and `f64`.
+    /// The fastest kernels for `f32` and for `f64`.
     fastest: &'static [Kernels; 2],
-    /// With multiplications and additions that are fused, at any cost.
+    /// Kernels whose multiply-adds round once, even if the CPU has to emulate that slowly.
     fused: &'static [Kernels; 2],
 }
 
@@ -213,7 +215,7 @@ impl Kernels {
 }
 
 impl InstructionSet {
-    /// From the fastest to the slowest.
+    /// The instruction sets that this CPU has, from the fastest to the slowest.
     pub(super) fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let with_fma = [avx512::detect(), avx2::detect()];

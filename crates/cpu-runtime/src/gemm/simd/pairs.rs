@@ -1,16 +1,16 @@
-//! `bf16` operands as pairs along the depth, which one instruction of AVX-512 multiplies and adds.
+//! The kernels for [pairs](crate::gemm::pairs) of `bf16`, on AVX-512.
 //!
-//! It rounds like two multiply-adds, the high halves first, except that it flushes subnormals. So packing notes the
-//! smallest operands, and where a subnormal could arise, plain multiply-adds read the same pairs.
+//! The dot-product instruction rounds like two multiply-adds, of which the high halves of the lanes come first.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{Load, Vector, intrinsics, kernels};
-use crate::gemm::pairs::{Join, PairKernels, Smallest};
+use crate::gemm::pairs::{Join, MinExponent, PairKernels};
 
 pub(super) fn detect() -> Option<&'static PairKernels> {
-    // Only AMD has SSE4a. Intel's published timings make the instruction slower than two multiply-adds.
+    // Only AMD's CPUs have SSE4a, so it serves to detect them. On Intel's, the published timings make the instruction
+    // slower than two multiply-adds.
     let detected = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
     (detected && super::avx512::detect().is_some()).then_some(&KERNELS)
 }
@@ -28,7 +28,7 @@ static KERNELS: PairKernels = PairKernels {
     join_lanes,
 };
 
-/// An operand has a pair in each lane, and a sum an `f32`.
+/// A vector whose lanes are pairs if it is an operand, and `f32` values if it is a sum.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 struct Pairs<const FLUSHES: bool>(__m512);
@@ -67,7 +67,7 @@ impl<const FLUSHES: bool> Load<f32> for Pairs<FLUSHES> {
     }
 }
 
-/// Tracks one less than each magnitude, so that zero wraps around and is never the least.
+/// Finds the smallest nonzero magnitude. It stores each magnitude minus one, so that zero wraps around to the largest.
 struct Least(__m512i);
 
 impl Least {
@@ -82,23 +82,23 @@ impl Least {
         self.0 = _mm512_min_epu16(self.0, _mm512_sub_epi16(magnitudes, _mm512_set1_epi16(1)));
     }
 
-    fn finish(self) -> Smallest {
+    fn finish(self) -> MinExponent {
         let least = bytemuck::cast::<_, [u16; 32]>(self.0).into_iter().fold(u16::MAX, u16::min);
-        Smallest::of_magnitude(least.saturating_add(1))
+        MinExponent::of_magnitude(least.saturating_add(1))
     }
 }
 
 const LANES: usize = <__m512 as Vector>::LANES;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-unsafe fn join_lines(&Join { source, target, stride, lines, lanes }: &Join) -> Smallest {
+unsafe fn join_lines(&Join { source, target, stride, lines, lanes }: &Join) -> MinExponent {
     let mut least = Least::new();
     for line in (0..lines).step_by(2) {
         for offset in (0..lanes.div_ceil(LANES)).map(|vector| vector * size_of::<__m512>()) {
             // SAFETY: the caller vouches for the bounds.
             unsafe {
                 let load = |line: usize| _mm512_loadu_si512(source.add(line * stride + offset).cast());
-                // A last product of -0 changes no sum, not even -0.
+                // An odd depth is padded so that the last product is -0, which changes no sum, not even a sum of -0.
                 let second = if line + 1 < lines { load(line + 1) } else { _mm512_set1_epi32(i32::MIN) };
                 let pairs = _mm512_or_si512(load(line), _mm512_srli_epi32::<16>(second));
                 least.note(pairs);
@@ -110,7 +110,7 @@ unsafe fn join_lines(&Join { source, target, stride, lines, lanes }: &Join) -> S
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-unsafe fn join_lanes(&Join { source, target, stride, lines, lanes }: &Join) -> Smallest {
+unsafe fn join_lanes(&Join { source, target, stride, lines, lanes }: &Join) -> MinExponent {
     let high_halves: [u16; 32] = const {
         let (mut indices, mut at) = ([0; 32], 0);
         while at < indices.len() {

@@ -1,25 +1,29 @@
-//! Moves the operands by an index that is known only at run time, so that a slice of stacked weights is not copied.
+//! Offsets the operands by the start index of a `dynamic-slice`, which is known only at run time.
+//!
+//! A loop over layers multiplies by `weights[layer]`. Reading `layer` here and adding `layer * stride` to the operand's
+//! address saves copying the slice.
 
 use hlo_ir::ElementKind;
 
-use super::plan::Plan;
+use super::plan::GemmPlan;
 use crate::addresses::{Access, Address, Addresses, Binder};
 use crate::error::{Invalid, require};
 use crate::program::Start;
 
-pub(super) struct BoundStart {
+pub(super) struct StartIndex {
     index: Address,
     index_bytes: usize,
     is_signed: bool,
+    /// The largest valid index. A larger index is clamped to it, as `dynamic-slice` requires.
     last: usize,
-    /// In the plan's left and right operand, in elements.
+    /// How many elements the plan's left and right operands move when the index grows by one.
     strides: [usize; 2],
 }
 
-impl BoundStart {
-    pub(super) fn new(start: &Start, plan: &Plan, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
+impl StartIndex {
+    pub(super) fn new(start: &Start, plan: &GemmPlan, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
         let &Start { axis, index, index_type } = start;
-        require!(index_type.is_integer() && index_type.bits() >= 8, "a start cannot be of type {index_type}");
+        require!(index_type.is_integer() && index_type.bits() >= 8, "a start index cannot be of type {index_type}");
         let strides = [axis.lhs_stride, axis.rhs_stride];
         Ok(Self {
             index: binder.array(index, Access::Read, 1, index_type.size_bytes())?,
@@ -30,10 +34,10 @@ impl BoundStart {
         })
     }
 
-    /// How many elements each operand moves, which its extent allows for.
+    /// Reads the index, and returns the offset of each operand in elements. The operands' extents cover every offset.
     ///
     /// # Safety
-    /// `addresses` is the resolved table of this start's program.
+    /// `addresses` is the resolved table of the program that this index belongs to.
     pub(super) unsafe fn offsets(&self, addresses: Addresses<'_>) -> [usize; 2] {
         let mut bytes = [0; size_of::<usize>()];
         // SAFETY: `new` checked that the slice holds an index, and no integer is wider than the array.

@@ -1,10 +1,15 @@
-//! The byte offsets that one index of a contraction visits in one operand.
+//! Maps one index of a contraction, such as the depth, to byte offsets in one operand.
+//!
+//! An index may stand for several axes. Take a 3 by 3 convolution over an image of 10 by 10 pixels with 8 `f32`
+//! channels. Its depth is the window's row, the window's column and the channel, with strides of 320, 32 and 4 bytes.
+//! The last two axes continue each other and merge, which leaves 3 *runs* of 24 positions: at offsets 0, 320 and 640,
+//! each with a step of 4 bytes. The kernels loop over runs, so their inner loops only add a constant.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-/// Positions that follow each other at the step of their [`Walk`].
+/// `count` equally spaced positions, the first at the byte `offset`. Their spacing is the step of the [`LoopNest`].
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub(super) struct Run {
@@ -18,15 +23,15 @@ struct Loop {
     stride: usize,
 }
 
-/// Nested loops, with neighbours merged wherever one continues the other.
+/// The axes of one index as nested loops. Two neighbouring loops are merged if the outer one continues the inner one.
 #[derive(Clone, Debug)]
-pub(super) struct Walk {
+pub(super) struct LoopNest {
     inner: Loop,
-    /// From the inside out.
+    /// The other loops, from the innermost to the outermost.
     outer: SmallVec<[Loop; 2]>,
 }
 
-impl Walk {
+impl LoopNest {
     /// `axes` are sizes with strides in elements, outermost first.
     pub(super) fn new(axes: impl DoubleEndedIterator<Item = (usize, usize)>, element_bytes: usize) -> Self {
         let mut loops = SmallVec::<[Loop; 2]>::new();
@@ -41,7 +46,7 @@ impl Walk {
         Self { inner, outer: loops }
     }
 
-    /// The distance between neighbours within a run.
+    /// The distance in bytes between neighbouring positions of a run.
     pub(super) fn step(&self) -> usize {
         self.inner.stride
     }
@@ -83,7 +88,7 @@ impl Walk {
         }
     }
 
-    /// Writes to the front of `buffer`, which has room for one run for each position.
+    /// Lists the runs that cover `positions`. `buffer` must have room for one run for each position.
     #[inline]
     pub(super) fn runs<'a>(&self, positions: Range<usize>, buffer: &'a mut [Run]) -> Runs<'a> {
         let mut count = 0;
@@ -95,7 +100,7 @@ impl Walk {
     }
 }
 
-/// Part of a walk, spelled out.
+/// A range of positions as an explicit list of runs, with the step within each run.
 #[derive(Clone, Copy)]
 pub(super) struct Runs<'a> {
     pub(super) runs: &'a [Run],
