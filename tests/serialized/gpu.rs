@@ -65,7 +65,7 @@ fn scalar(value: i32) -> Buffer {
 
 #[test]
 fn every_custom_call_shares_one_target_which_is_the_executables() {
-    let decrement = || call(Callee::Handler { target: "decrement".into(), backend_config: String::new() });
+    let decrement = || call(Callee::Handler { target: "decrement".into(), backend_config: "".into() });
     let calls = || vec![decrement(); 10];
     let conditional = thunk(ThunkKind::Conditional { index: SCALAR, branches: vec![calls(), calls()] });
     let body = vec![thunk(ThunkKind::Repeat { trips: 2, body: vec![conditional] })];

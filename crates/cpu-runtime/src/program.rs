@@ -273,7 +273,7 @@ pub struct Fft {
 #[derive(Clone, Debug, PartialEq)]
 pub struct CustomCall {
     pub target: String,
-    pub backend_config: String,
+    pub backend_config: hlo_ir::Attributes,
     pub operands: Vec<(ArrayShape, Slice)>,
     pub results: Vec<(ArrayShape, Slice)>,
 }

@@ -259,7 +259,12 @@ pub(crate) fn array(array: wire::custom_call::Array) -> Result<(ArrayShape, Slic
 }
 
 fn custom_call(wire::CustomCall { target, backend_config, operands, results }: wire::CustomCall) -> Result<CustomCall> {
-    Ok(CustomCall { target, backend_config, operands: each(operands, array)?, results: each(results, array)? })
+    Ok(CustomCall {
+        target,
+        backend_config: backend_config.as_str().into(),
+        operands: each(operands, array)?,
+        results: each(results, array)?,
+    })
 }
 
 pub(crate) fn collective(wire::Collective { pattern, groups, input, output }: wire::Collective) -> Result<Collective> {

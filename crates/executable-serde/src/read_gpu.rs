@@ -42,7 +42,7 @@ fn kind(thunk: wire::GpuThunk, mut sequence: impl FnMut(u64) -> Result<Vec<Thunk
             byte: byte.try_into().map_err(|_| malformed(format!("{byte} is not a byte")))?,
         },
         Kind::CustomCall(wire::CustomCall { target, backend_config, operands, results }) => {
-            custom_call(Callee::Handler { target, backend_config }, operands, results)?
+            custom_call(Callee::Handler { target, backend_config: backend_config.as_str().into() }, operands, results)?
         }
         Kind::HostProgramCall(wire::HostProgramCall { host_program, operands, results }) => {
             custom_call(Callee::HostProgram(host_program as usize), operands, results)?

@@ -256,7 +256,7 @@ pub(crate) fn array((dims, place): &(ArrayShape, Slice)) -> wire::custom_call::A
 
 fn custom_call(CustomCall { target, backend_config, operands, results }: &CustomCall) -> Kind {
     let [operands, results] = [operands, results].map(|arrays| arrays.iter().map(array).collect());
-    let (target, backend_config) = (target.clone(), backend_config.clone());
+    let (target, backend_config) = (target.clone(), backend_config.raw().to_owned());
     Kind::CustomCall(wire::CustomCall { target, backend_config, operands, results })
 }
 

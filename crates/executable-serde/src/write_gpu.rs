@@ -99,9 +99,12 @@ fn gemm(thunk: &Gemm) -> Kind {
 fn custom_call(CustomCall { callee, operands, results }: &CustomCall) -> Kind {
     let [operands, results] = [operands, results].map(|arrays| arrays.iter().map(write::array).collect());
     match callee.clone() {
-        Callee::Handler { target, backend_config } => {
-            Kind::CustomCall(wire::CustomCall { target, backend_config, operands, results })
-        }
+        Callee::Handler { target, backend_config } => Kind::CustomCall(wire::CustomCall {
+            target,
+            backend_config: backend_config.raw().to_owned(),
+            operands,
+            results,
+        }),
         Callee::HostProgram(index) => {
             Kind::HostProgramCall(wire::HostProgramCall { host_program: index as u64, operands, results })
         }

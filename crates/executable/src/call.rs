@@ -30,12 +30,12 @@ impl CallSite {
     #[doc(hidden)]
     pub fn new(
         target: &str,
-        backend_config: &str,
+        attributes: &Attributes,
         operands: Vec<ArrayShape>,
         results: Vec<ArrayShape>,
         target_machine: &Arc<TargetMachineOptions>,
     ) -> Self {
-        let attributes = Attributes::parse(backend_config);
+        let attributes = attributes.clone();
         Self { target: target.to_owned(), attributes, operands, results, target_machine: Arc::clone(target_machine) }
     }
 

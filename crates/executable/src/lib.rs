@@ -3,7 +3,6 @@
 
 #![warn(missing_docs)]
 
-mod attributes;
 mod buffer;
 mod call;
 mod collective;
@@ -21,7 +20,6 @@ mod target;
 mod tracer;
 mod view;
 
-pub use attributes::{Attribute, AttributeError, Attributes};
 pub use buffer::{Buffer, BufferError, BufferPool, Element};
 pub use call::{Call, CallError, CallSite, CustomCall, HandlerError, Operand, Workers};
 pub use collective::{CollectiveError, Communicator, DeviceId, Exchange, Pattern, Transfers};
@@ -29,6 +27,7 @@ pub use debug_info::{BufferHome, DebugInfo, InstructionRef, PlannedBuffer, Thunk
 pub use device_buffer::{DeviceArray, DeviceBuffer};
 pub use execute::{Argument, Executable, ExecuteError, ExecuteOptions, execute_and_copy};
 pub use half::{bf16, f16};
+pub use hlo_ir::{Attribute, AttributeError, Attributes};
 pub use num_complex::Complex;
 pub use observer::Observer;
 pub use registry::{CustomCallError, CustomCallRegistry};

@@ -60,6 +60,10 @@ fn attributes_are_read_from_mlir_dictionaries() {
     assert!(matches!(attributes.integers::<u8>("dims"), Err(AttributeError::WrongType { .. })));
     let json = Attributes::parse(r#"{"a": 1}"#);
     assert_eq!((json.get("a"), json.raw()), (None, r#"{"a": 1}"#));
+    assert_eq!(json.bool("a"), Err(AttributeError::Missing { name: "a".into() }));
+    for (damaged, column) in [("{é = 1, b c = 2}", 9), (" {a = 1", 8)] {
+        assert_eq!(Attributes::parse(damaged).bool("a"), Err(AttributeError::Malformed { name: "a".into(), column }));
+    }
     assert!(Attributes::parse(&format!("{{a = {}{}}}", "[".repeat(50_000), "]".repeat(50_000))).get("a").is_some());
 }
 
@@ -81,7 +85,7 @@ fn custom_calls_run_alias_refuse_and_contain_panics() {
     let input = Buffer::from_slice(&[2], &[1.0f32, 2.0]).unwrap();
     let run = |target, config, aliases: &[(usize, usize)]| {
         let (shapes, machine) = (vec![input.shape().clone()], TargetMachineOptions::new("", "", ""));
-        let site = CallSite::new(target, config, shapes.clone(), shapes, &machine.into());
+        let site = CallSite::new(target, &Attributes::parse(config), shapes.clone(), shapes, &machine.into());
         let results = registry.instantiate(Platform::Cpu, site)?.execute_on_buffers(&[&input], aliases)?;
         Ok::<_, CustomCallError>(results[0].as_slice::<f32>().unwrap().to_vec())
     };

@@ -21,6 +21,26 @@ fn values_are_pinned() {
 }
 
 #[test]
+fn values_with_shardings_are_pinned() {
+    for (sharding, prefix) in [
+        ("{maximal device=3}", "49cfb435ba329071"),
+        ("{devices=[2,2]0,2,1,3}", "e06da9bcb01ed3a9"),
+        ("{devices=[2,1,2]<=[2,2]T(1,0) last_tile_dim_replicate}", "dcfc9681bec767f5"),
+        ("{devices=[1,1,2,2]<=[4] last_tile_dims={manual, replicated}}", "7366412f032fdc4b"),
+        ("{devices=[2,1]<=[2] shard_as 4}", "ba4f09145bf09ca0"),
+        ("{unreduced metadata={op_type=\"sdy::reduction_op\" op_name=\"MIN\"}}", "876b49d942fb022f"),
+        ("{mesh['x'=2,'y'=4], [{'x'}, {'y':(1)2, ?}], replicated={'y':(2)2}}", "16add2024e6bac00"),
+        ("{mesh['x'=2,'y'=2], device_ids=([2,2]T(1,0)), [{?}, {'y'}], unreduced=max{'x'}}", "4f2fab62db6352dc"),
+        ("{mesh['x'=2,'y'=2], device_ids=(3,1,2,0), [{}, {'y'}], manual={'x'}}", "b3ae192e30fd5293"),
+        ("{{mesh['x'=2], manual}, {mesh['x'=2], replicated}, {maximal_mesh[device_id=3]}}", "3f2893ddbf83de53"),
+        ("{maximal device=-1}", "2d40150005666acb"),
+    ] {
+        let fingerprint = of_text(&format!("e {{ x = f32[4,4] parameter(0), sharding={sharding} }}"));
+        assert_eq!(&fingerprint.to_string()[..16], prefix, "{sharding}");
+    }
+}
+
+#[test]
 fn names_metadata_order_and_form_do_not_count() {
     let from_jaxlib = parse_proto(include_bytes!("../../hlo-ir/tests/data/every_op.pb").as_slice().into()).unwrap();
     assert_eq!(of_module(&from_jaxlib.module), of_text(EVERY_OP));

@@ -103,7 +103,7 @@ pub(crate) fn outline(module: Module, options: &CompileOptions) -> Result<(Modul
         for instruction in instructions.iter_mut().filter(|instruction| moves(instruction)) {
             let stand_in = CustomCall {
                 target: STAND_IN.to_owned(),
-                backend_config: host.marked.len().to_string(),
+                backend_config: format!("{{part = {}}}", host.marked.len()).as_str().into(),
                 has_side_effect: has_side_effect(&instruction.op),
                 ..CustomCall::default()
             };
@@ -119,7 +119,7 @@ pub(crate) fn outline(module: Module, options: &CompileOptions) -> Result<(Modul
 impl Host<'_> {
     /// The number of the program that `call` stands for, if it is a stand-in.
     pub(crate) fn program_of(&mut self, call: &CustomCall) -> Result<Option<usize>, CompileError> {
-        let Some(part) = call.backend_config.parse::<usize>().ok().filter(|_| call.target == STAND_IN) else {
+        let Some(part) = call.backend_config.integer::<usize>("part").ok().filter(|_| call.target == STAND_IN) else {
             return Ok(None);
         };
         if !self.compiled.contains_key(&part) {

@@ -166,7 +166,7 @@ pub struct CustomCall {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Callee {
     /// The handler that is registered for the GPU, or else the one for the CPU.
-    Handler { target: String, backend_config: String },
+    Handler { target: String, backend_config: hlo_ir::Attributes },
     /// An index into [`Program::host_programs`].
     HostProgram(usize),
 }

@@ -219,8 +219,7 @@ pub struct OperandAlias {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct CustomCall {
     pub target: String,
-    /// The text of `backend_config`, unquoted.
-    pub backend_config: String,
+    pub backend_config: crate::Attributes,
     /// The number of XLA's `CustomCallApiVersion`.
     pub api_version: u8,
     /// The layouts in which the handler wants its operands; with them, the result's layout counts too.
@@ -266,9 +265,7 @@ impl CustomCall {
 
     /// The dimension that an `ApproxTopK` sorts, from its `backend_config` in MLIR's syntax or in JSON.
     pub fn reduction_dim(&self) -> Option<usize> {
-        let (_, rest) = self.backend_config.split_once("reduction_dim")?;
-        let value = rest.trim_start_matches(['"', ' ', '=', ':']);
-        value.split(|character: char| !character.is_ascii_digit()).next()?.parse().ok()
+        self.backend_config.integer("reduction_dim").ok().or_else(|| self.backend_config.json_integer("reduction_dim"))
     }
 
     /// Whether Helio computes this itself, so that it needs no handler.

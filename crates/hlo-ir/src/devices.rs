@@ -59,9 +59,8 @@ fn unpartitioned_instruction(module: &Module) -> Option<&Instruction> {
 
 fn is_split(instruction: &Instruction) -> bool {
     instruction.annotations.as_ref().is_some_and(|annotations| {
-        let names_an_axis = |(key, value): &(String, String)| key == "xla.sdy.sharding" && value.contains('"');
-        annotations.sharding.as_ref().is_some_and(|text| text.contains("devices=") || text.contains("{'"))
-            || annotations.frontend_attributes.iter().any(names_an_axis)
+        annotations.sharding.as_ref().is_some_and(|sharding| sharding.is_split())
+            || annotations.shardy_shardings.iter().any(|sharding| sharding.axes.is_split())
     })
 }
 

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod attributes;
+mod backend_config;
 mod builder;
 mod collective;
 mod devices;
@@ -20,11 +21,13 @@ mod op;
 mod order;
 mod proto;
 mod shape;
+pub mod sharding;
 mod spelling;
 mod text;
 mod verify;
 
 pub use attributes::*;
+pub use backend_config::{Attribute, AttributeError, Attributes};
 pub use builder::{Closure, ModuleBuilder, ValueId};
 pub use collective::{Collective, CollectiveKind};
 pub use devices::{DeviceError, check_devices};
@@ -37,7 +40,7 @@ pub use module::{
     Alias, Annotations, Computation, ComputationId, InstrId, Instruction, Metadata, Module, ModuleConfig, Operands,
 };
 pub use op::{BinaryOp, Op, UnaryOp};
-pub use proto::{ProtoError, Snapshot, parse_proto, parse_unoptimized_snapshot};
+pub use proto::{ProtoError, Snapshot, is_proto, parse_proto, parse_unoptimized_snapshot};
 pub use shape::{ArrayShape, Dims, Shape};
 pub use text::{ParseError, ParseErrorKind, display_array, parse_text};
 pub use verify::{VerifyError, verify};

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::sharding::{Sharding, ShardySharding};
 use crate::{ArrayShape, Op, OperandAlias, Shape, ShapeIndex};
 
 macro_rules! id_type {
@@ -39,6 +40,9 @@ id_type!(
 
 pub type Operands = SmallVec<[InstrId; 4]>;
 
+/// Keys and values that the front end attached to an instruction.
+pub(crate) type FrontendAttributes = Vec<(String, String)>;
+
 /// Where an instruction came from in the user's program.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Metadata {
@@ -53,10 +57,11 @@ pub struct Metadata {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Annotations {
     pub metadata: Metadata,
-    /// The sharding as HLO text, braces included.
-    pub sharding: Option<String>,
-    pub frontend_attributes: Vec<(String, String)>,
-    /// Empty for a custom call, whose op holds it.
+    pub sharding: Option<Box<Sharding>>,
+    /// The meaning of the frontend attribute `xla.sdy.sharding`: a sharding for each array of the result, or none.
+    pub shardy_shardings: Vec<ShardySharding>,
+    pub frontend_attributes: FrontendAttributes,
+    /// Opaque settings for another compiler. This is empty for a custom call, whose op holds its `backend_config`.
     pub backend_config: String,
     pub control_predecessors: Vec<InstrId>,
 }

@@ -1,6 +1,7 @@
 //! How XLA spells opcodes and the values of attributes.
 
 use crate::attributes::*;
+use crate::sharding::{Reduction, Replication};
 use crate::{BinaryOp, CollectiveKind, Op, UnaryOp};
 
 pub(crate) trait Spelled: Sized {
@@ -27,6 +28,9 @@ macro_rules! spell {
     };
 }
 
+spell!(Reduction: Sum "sum", Max "max", Min "min");
+spell!(Replication:
+    Replicated "replicated", Maximal "maximal", Manual "manual", Unknown "unknown", Unreduced "unreduced");
 spell!(UnaryOp:
     Abs "abs", Acos "acos", Acosh "acosh", Asin "asin", Asinh "asinh", Atanh "atanh", Cbrt "cbrt", Ceil "ceil",
     Clz "count-leading-zeros", Cos "cosine", Cosh "cosh", Erf "erf", Exp "exponential", Exp2 "exp2",

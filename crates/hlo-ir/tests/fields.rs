@@ -1,6 +1,6 @@
 //! Fields of XLA's protos that change a module's meaning: each is kept, or refused by name.
 
-use hlo_ir::{Module, ProtoError, check_devices, parse_proto, parse_text};
+use hlo_ir::{Module, ProtoError, check_devices, parse_proto};
 
 /// One field of a message, which holds bytes or another message.
 fn field(number: u32, contents: &[u8]) -> Vec<u8> {
@@ -23,8 +23,8 @@ fn read(opcode: &str, instruction_fields: &[u8], module_fields: &[u8]) -> Result
     Ok(parse_proto([&field(1, b"m"), &field(3, &computation), module_fields].concat().into())?.module)
 }
 
-fn sharding_of(module: &Module) -> &str {
-    module.entry().instructions()[0].annotations.as_ref().unwrap().sharding.as_ref().unwrap()
+fn sharding_of(module: &Module) -> String {
+    module.entry().instructions()[0].annotations.as_ref().unwrap().sharding.as_ref().unwrap().to_string()
 }
 
 /// Splits one dimension along an axis of the mesh `['x'=2]`.
@@ -38,24 +38,21 @@ fn named_sharding(axis: u64) -> Vec<u8> {
 fn a_named_sharding_asks_for_the_partitioner() {
     let two_partitions = field(15, &[integer(1, 1), integer(2, 2)].concat());
     let module = read("parameter", &named_sharding(0), &two_partitions).unwrap();
-    assert_eq!((sharding_of(&module), module.config().num_partitions), ("{mesh['x'=2], [{'x'}]}", 2));
+    assert_eq!((&*sharding_of(&module), module.config().num_partitions), ("{mesh['x'=2], [{'x'}]}", 2));
     assert!(check_devices(&module).unwrap_err().to_string().contains("SPMD partitioner"));
     assert_eq!(read("parameter", &named_sharding(1), &[]).unwrap_err().to_string(), "x: the mesh has no axis 1");
 }
 
 #[test]
-fn every_form_of_sharding_survives_a_proto() {
-    for sharding in [
-        "{mesh['x'=2,'y'=4], [{'x'}, {'y':(1)2, ?}], replicated={'y':(2)2}}",
-        "{mesh['x'=2,'y'=2], device_ids=([2,2]T(1,0)), [{?}, {'y'}], unreduced=max{'x'}}",
-        "{mesh['x'=2,'y'=2], device_ids=(3,1,2,0), [{}, {'y'}], manual={'x'}}",
-        "{{mesh['x'=2], manual}, {mesh['x'=2], replicated}, {maximal_mesh[device_id=3]}}",
-        "{devices=[2,1]<=[2] shard_as 4}",
-        "{unknown shard_like 1}",
-        r#"{unreduced metadata={op_type="sdy::reduction_op" op_name="MIN"}}"#,
+fn a_damaged_sharding_names_its_instruction() {
+    let shardy = field(68, &field(1, &[field(1, b"xla.sdy.sharding"), field(2, b"#sdy.sharding<@m [{}]>")].concat()));
+    for (fields, message) in [
+        (field(40, &integer(1, 9)), "x: the sharding has the unknown kind 9"),
+        (field(40, &integer(1, 1)), "x: a maximal sharding needs exactly one device"),
+        (field(40, &integer(1, 3)), "x: a tiled sharding has no devices"),
+        (shardy, "x: expected `,` in column 18 of `xla.sdy.sharding`"),
     ] {
-        let module = parse_text(&format!("e {{ x = f32[4,4] parameter(0), sharding={sharding} }}")).unwrap();
-        assert_eq!(sharding_of(&parse_proto(module.to_module_proto().into()).unwrap().module), sharding);
+        assert_eq!(read("parameter", &fields, &[]).unwrap_err().to_string(), message);
     }
 }
 

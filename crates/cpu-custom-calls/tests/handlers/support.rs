@@ -148,8 +148,13 @@ pub(crate) fn call(
     results: Vec<ArrayShape>,
 ) -> Result<Vec<Buffer>, CustomCallError> {
     let shapes = operands.iter().map(|operand| operand.shape().clone()).collect();
-    let site =
-        CallSite::new(target, &format!("{{{attributes}}}"), shapes, results, &TargetMachineOptions::default().into());
+    let site = CallSite::new(
+        target,
+        &format!("{{{attributes}}}").as_str().into(),
+        shapes,
+        results,
+        &TargetMachineOptions::default().into(),
+    );
     let handler = cpu_custom_calls::registry().instantiate(Platform::Cpu, site)?;
     let outputs = handler.execute_on_buffers(&Vec::from_iter(operands), &[])?;
     let stale = |like: &Buffer| Buffer::from_bytes(like.shape().clone(), &vec![0x7f; like.as_bytes().len()]).unwrap();

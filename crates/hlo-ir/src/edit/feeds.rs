@@ -12,7 +12,7 @@ pub const OUTFEED_SINK: &str = "NopReturnToken";
 fn side_effect(target: String) -> Op {
     Op::CustomCall(Box::new(CustomCall {
         target,
-        backend_config: String::new(),
+        backend_config: Default::default(),
         api_version: 1,
         operand_layouts: None,
         aliases: Vec::new(),

@@ -15,7 +15,7 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/helio.hlo.rs"));
 }
 
-pub use read::{Snapshot, parse_proto};
+pub use read::{Snapshot, is_proto, parse_proto};
 pub use unoptimized_snapshot::parse_unoptimized_snapshot;
 
 use crate::{Dims, FftType, MatrixTranspose, Precision, RngAlgorithm, RngDistribution, ShapeError};

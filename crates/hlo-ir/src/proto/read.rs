@@ -14,6 +14,7 @@ use crate::limits::{MAX_INSTRUCTIONS, MAX_NESTING};
 use crate::names::sanitized;
 use crate::order::{Cycle, sort_computations, sort_instructions};
 use crate::spelling::TILED_BITCAST;
+use crate::text::shardy_shardings;
 use crate::{
     Alias, Annotations, Computation, ComputationId, InstrId, Instruction, Literal, Metadata, Module, ModuleConfig, Op,
     Operands, Shape, ShapeError,
@@ -24,6 +25,13 @@ use crate::{
 pub struct Snapshot {
     pub module: Module,
     pub arguments: Vec<Literal>,
+}
+
+/// Tells a binary proto from HLO text. A proto opens with the tag of one of its first three fields, and has other tags
+/// that are control characters, which no text contains.
+pub fn is_proto(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x0a | 0x12 | 0x1a, ..])
+        && bytes.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace())
 }
 
 /// Reads an `HloModuleProto`, an `HloProto` or an `HloSnapshot`, without verifying the module.
@@ -170,6 +178,7 @@ impl Reader<'_> {
         };
         let metadata = written.metadata.take().unwrap_or_default();
         let entries = written.frontend_attributes.take().unwrap_or_default().entries;
+        let frontend_attributes: Vec<_> = entries.into_iter().map(|entry| (entry.key, entry.value)).collect();
         let annotations = Annotations {
             metadata: Metadata {
                 op_type: metadata.op_type,
@@ -178,8 +187,9 @@ impl Reader<'_> {
                 source_line: metadata.source_line.max(0) as u32,
                 stack_frame_id: metadata.stack_frame_id.max(0) as u32,
             },
-            sharding: written.sharding.as_ref().map(sharding::to_text).transpose()?,
-            frontend_attributes: entries.into_iter().map(|entry| (entry.key, entry.value)).collect(),
+            sharding: written.sharding.as_ref().map(sharding::read).transpose()?.map(Box::new),
+            shardy_shardings: shardy_shardings(&frontend_attributes).map_err(invalid)?,
+            frontend_attributes,
             backend_config,
             control_predecessors: Vec::new(),
         };

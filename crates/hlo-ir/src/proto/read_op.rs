@@ -134,7 +134,7 @@ pub(super) fn read_op(
             let layouts = from.operand_layouts.iter().map(|shape| read_shape(Some(shape)));
             Op::CustomCall(Box::new(CustomCall {
                 target: take(&mut from.custom_call_target),
-                backend_config: take(backend_config),
+                backend_config: take(backend_config).as_str().into(),
                 api_version: from.api_version.try_into().map_err(|_| invalid("the API version is unknown"))?,
                 operand_layouts: from.constrain_layout.then(|| layouts.collect()).transpose()?,
                 aliases: from.operand_aliases.iter().map(|alias| read_alias(alias).into_operand_alias()).collect(),

@@ -93,6 +93,11 @@ impl Instruction {
         if let Some(attributes) = &mut written.frontend_attributes {
             attributes.entries.sort_by(|a, b| a.key.cmp(&b.key));
         }
+        // Published fingerprints do not cover a sharding with a negative device.
+        let sharding = self.annotations.as_ref().and_then(|annotations| annotations.sharding.as_ref());
+        if sharding.is_some_and(|sharding| sharding.names_reserved_device()) {
+            written.sharding = None;
+        }
         written.encode_to_vec()
     }
 }
@@ -139,7 +144,7 @@ fn write_meaning(instruction: &Instruction) -> wire::Instruction {
         };
         let entries: Vec<_> = annotations.frontend_attributes.iter().map(entry).collect();
         written.frontend_attributes = (!entries.is_empty()).then_some(wire::FrontendAttributes { entries });
-        written.sharding = annotations.sharding.as_deref().and_then(sharding::from_text);
+        written.sharding = annotations.sharding.as_deref().map(sharding::write);
         written.backend_config = annotations.backend_config.clone().into();
     }
     write_op(instruction, &mut written);

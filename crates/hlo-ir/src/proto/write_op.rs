@@ -166,7 +166,7 @@ fn write_custom_call(call: &CustomCall, to: &mut wire::Instruction) {
         source_index: numbers(&alias.operand_index),
         kind: 0,
     };
-    (to.custom_call_target, to.backend_config) = (target.clone(), backend_config.clone().into());
+    (to.custom_call_target, to.backend_config) = (target.clone(), backend_config.raw().to_owned().into());
     (to.api_version, to.has_side_effect) = (u32::from(*api_version), *has_side_effect);
     to.constrain_layout = operand_layouts.is_some();
     to.operand_layouts = operand_layouts.iter().flatten().map(write_shape).collect();

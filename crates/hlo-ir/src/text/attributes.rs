@@ -3,7 +3,9 @@
 use smallvec::SmallVec;
 
 use super::cursor::Cursor;
-use super::{ParseErrorKind, Result};
+use super::{ParseErrorKind, Result, shardy_shardings};
+use crate::module::FrontendAttributes;
+use crate::sharding::ShardySharding;
 use crate::{Alias, Dims, Metadata, PadDim, ShapeIndex, SliceDim, WindowDim};
 
 /// Attributes that guide another compiler or describe a tool's findings, and change no result here.
@@ -142,12 +144,12 @@ impl<'a> Cursor<'a> {
         Ok(metadata)
     }
 
-    pub(super) fn sharding(&mut self) -> Result<String> {
-        if self.peek() == b'{' { self.string() } else { Err(self.expected("`{`")) }
-    }
-
-    pub(super) fn frontend_attributes(&mut self) -> Result<Vec<(String, String)>> {
-        self.list(|cursor| Ok((cursor.key()?.to_owned(), cursor.string()?)))
+    /// Also returns the Shardy shardings that the attributes hold.
+    pub(super) fn frontend_attributes(&mut self) -> Result<(FrontendAttributes, Vec<ShardySharding>)> {
+        let start = *self;
+        let attributes = self.list(|cursor| Ok((cursor.key()?.to_owned(), cursor.string()?)))?;
+        let shardings = shardy_shardings(&attributes).map_err(|error| start.invalid(error))?;
+        Ok((attributes, shardings))
     }
 
     pub(super) fn single_dimension(&mut self) -> Result<usize> {

@@ -102,7 +102,7 @@ impl<'a> Cursor<'a> {
         groups::of_mesh(&sizes, &ids, &axes).map_err(|error| start.invalid(error))
     }
 
-    pub(crate) fn mesh_axis(&mut self, names: &[&str]) -> Result<MeshAxis> {
+    fn mesh_axis(&mut self, names: &[&str]) -> Result<MeshAxis> {
         let start = *self;
         let index = if self.peek().is_ascii_digit() {
             self.unsigned()?
@@ -110,17 +110,11 @@ impl<'a> Cursor<'a> {
             let name = self.axis_name()?;
             names.iter().position(|&known| known == name).ok_or_else(|| start.expected("an axis of the mesh"))?
         };
-        if !self.eat(b':') {
-            return Ok(MeshAxis { index, part: None });
-        }
-        self.expect(b'(')?;
-        let major = self.unsigned()?;
-        self.expect(b')')?;
-        Ok(MeshAxis { index, part: Some((major, self.unsigned()?)) })
+        Ok(MeshAxis { index, part: self.sub_axis()?.map(|part| (part.major_size, part.size)) })
     }
 
     /// Older versions of XLA write no quotes.
-    pub(crate) fn axis_name(&mut self) -> Result<&'a str> {
+    pub(super) fn axis_name(&mut self) -> Result<&'a str> {
         let quote @ (b'\'' | b'"') = self.peek() else { return self.word("the name of an axis") };
         self.advance(1);
         let name = self.token("the name of an axis", |byte| byte != quote)?;

@@ -11,13 +11,13 @@ use crate::spelling::Spelled;
 
 /// A position in the text. Between calls it is never on white space or a comment.
 #[derive(Clone, Copy)]
-pub(crate) struct Cursor<'a> {
+pub(super) struct Cursor<'a> {
     text: &'a str,
     offset: usize,
 }
 
 impl<'a> Cursor<'a> {
-    pub(crate) fn new(text: &'a str) -> Self {
+    pub(super) fn new(text: &'a str) -> Self {
         let mut cursor = Self { text, offset: 0 };
         cursor.advance(0);
         cursor
@@ -34,7 +34,7 @@ impl<'a> Cursor<'a> {
 
     /// The next byte, or zero at the end.
     #[inline]
-    pub(crate) fn peek(&self) -> u8 {
+    pub(super) fn peek(&self) -> u8 {
         self.text.as_bytes().get(self.offset).copied().unwrap_or(0)
     }
 
@@ -89,7 +89,7 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    pub(crate) fn eat(&mut self, byte: u8) -> bool {
+    pub(super) fn eat(&mut self, byte: u8) -> bool {
         let found = self.peek() == byte;
         if found {
             self.advance(1);
@@ -103,7 +103,7 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    pub(crate) fn eat_text(&mut self, text: &str) -> bool {
+    pub(super) fn eat_text(&mut self, text: &str) -> bool {
         let found = self.rest().starts_with(text.as_bytes());
         if found {
             self.advance(text.len());
@@ -124,7 +124,7 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    pub(crate) fn word(&mut self, what: &str) -> Result<&'a str> {
+    pub(super) fn word(&mut self, what: &str) -> Result<&'a str> {
         self.token(what, is_name_byte)
     }
 
@@ -143,7 +143,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// One of the words that `lookup` knows.
-    pub(crate) fn choice<T>(&mut self, what: &str, lookup: impl FnOnce(&str) -> Option<T>) -> Result<T> {
+    pub(super) fn choice<T>(&mut self, what: &str, lookup: impl FnOnce(&str) -> Option<T>) -> Result<T> {
         let start = *self;
         lookup(self.word(what)?).ok_or_else(|| start.expected(what))
     }
@@ -158,7 +158,7 @@ impl<'a> Cursor<'a> {
     }
 
     #[inline]
-    pub(crate) fn unsigned<T: TryFrom<u64>>(&mut self) -> Result<T> {
+    pub(super) fn unsigned<T: TryFrom<u64>>(&mut self) -> Result<T> {
         let (mut value, mut length) = (0u64, 0);
         // Eighteen digits cannot overflow, and are more than any limit needs.
         while let Some(digit @ b'0'..=b'9') = self.rest().get(length) {
@@ -192,7 +192,7 @@ impl<'a> Cursor<'a> {
         Ok(())
     }
 
-    pub(crate) fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    pub(super) fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         self.each(b"{}", |cursor| item(cursor).map(|value| items.push(value)))?;
         Ok(items)
@@ -202,7 +202,7 @@ impl<'a> Cursor<'a> {
         self.numbers(b"{}")
     }
 
-    pub(crate) fn numbers(&mut self, brackets: &[u8; 2]) -> Result<Dims> {
+    pub(super) fn numbers(&mut self, brackets: &[u8; 2]) -> Result<Dims> {
         let mut dims = Dims::new();
         self.each(brackets, |cursor| cursor.unsigned().map(|dim| dims.push(dim)))?;
         Ok(dims)
@@ -249,7 +249,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// The text of a value of any form: up to white space, a comma or a closing bracket outside all brackets.
-    pub(crate) fn raw_value(&mut self) -> Result<&'a str> {
+    pub(super) fn raw_value(&mut self) -> Result<&'a str> {
         let (mut end, mut depth) = (*self, 0usize);
         while let Some(&byte) = end.rest().first() {
             match byte {

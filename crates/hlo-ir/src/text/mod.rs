@@ -7,20 +7,27 @@ mod literal;
 mod op;
 mod parser;
 mod print;
+mod print_sharding;
 mod rows;
 mod shape;
+mod sharding;
+mod shardy;
 
-pub(crate) use cursor::Cursor;
+use std::path::Path;
+
 pub use parser::parse_text;
 pub use rows::display_array;
+pub(crate) use shardy::shardy_shardings;
 
 /// Why text is not a module that Helio can read, and where.
 #[derive(Debug, thiserror::Error)]
-#[error("{}:{}: {}{}", .0.line, .0.column, .0.kind, .0.excerpt)]
+#[error("{}{}:{}: {}{}", .0.file_prefix, .0.line, .0.column, .0.kind, .0.excerpt)]
 pub struct ParseError(Box<Located>);
 
 #[derive(Debug)]
 struct Located {
+    /// The name of the file and a colon, if the text came from a file.
+    file_prefix: String,
     line: usize,
     column: usize,
     kind: ParseErrorKind,
@@ -65,7 +72,13 @@ impl ParseError {
             _ => format!(", at `{shown}`"),
         };
         let (line, column) = (before.matches('\n').count() + 1, before[line_start..].chars().count() + 1);
-        Self(Box::new(Located { line, column, kind, excerpt }))
+        Self(Box::new(Located { file_prefix: String::new(), line, column, kind, excerpt }))
+    }
+
+    /// Puts the file's name before the position, in the form that editors follow.
+    pub fn in_file(mut self, path: &Path) -> Self {
+        self.0.file_prefix = format!("{}:", path.display());
+        self
     }
 
     pub fn kind(&self) -> &ParseErrorKind {

@@ -170,7 +170,7 @@ impl<'a> Parser<'a> {
         called_computations.extend(found.optional("to_apply", |cursor| self.callee(cursor))?);
         Ok(CustomCall {
             target: found.required("custom_call_target", Cursor::string)?,
-            backend_config: found.or_default("backend_config", Cursor::string)?,
+            backend_config: found.or_default("backend_config", Cursor::string)?.as_str().into(),
             api_version: found.optional("api_version", |cursor| cursor.choice("an API version", version))?.unwrap_or(1),
             operand_layouts: found.optional("operand_layout_constraints", |cursor| cursor.list(Cursor::shape))?,
             aliases: found.or_default("output_to_operand_aliasing", |cursor| {

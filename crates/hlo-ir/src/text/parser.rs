@@ -477,9 +477,12 @@ fn annotate<'a>(
     found: &mut Attributes<'a>,
     body: &mut Body<'a>,
 ) -> Result<()> {
+    let (frontend_attributes, shardy_shardings) =
+        found.or_default("frontend_attributes", Cursor::frontend_attributes)?;
     let mut added = Annotations {
-        sharding: found.optional("sharding", Cursor::sharding)?,
-        frontend_attributes: found.or_default("frontend_attributes", Cursor::frontend_attributes)?,
+        sharding: found.optional("sharding", Cursor::sharding)?.map(Box::new),
+        shardy_shardings,
+        frontend_attributes,
         backend_config: found.or_default("backend_config", Cursor::string)?,
         control_predecessors: found
             .or_default("control-predecessors", |cursor| cursor.list(|cursor| body.reference(cursor)))?,

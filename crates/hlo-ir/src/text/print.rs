@@ -41,7 +41,7 @@ impl Display for Module {
     }
 }
 
-fn joined<'a, T>(
+pub(super) fn joined<'a, T>(
     items: &'a [T],
     gap: &'a str,
     write: impl Fn(&mut Formatter<'_>, &T) -> fmt::Result + 'a,
@@ -364,11 +364,20 @@ impl<'a> Printer<'a, '_> {
         let version = API_VERSIONS.get(usize::from(call.api_version)).unwrap_or(&"<unknown>");
         self.put_if(call.api_version != 1, "api_version", version)?;
         self.callees("called_computations", &call.called_computations)?;
-        self.put_if(!call.backend_config.is_empty(), "backend_config", quoted(&call.backend_config))
+        let backend_config = call.backend_config.raw();
+        self.put_if(!backend_config.is_empty(), "backend_config", quoted(backend_config))
     }
 
     fn annotations(&mut self, annotations: &Annotations) -> fmt::Result {
-        let Annotations { metadata, sharding, frontend_attributes, backend_config, control_predecessors } = annotations;
+        // Shardy's shardings are written as the frontend attribute that they were read from.
+        let Annotations {
+            metadata,
+            sharding,
+            shardy_shardings: _,
+            frontend_attributes,
+            backend_config,
+            control_predecessors,
+        } = annotations;
         sharding.as_ref().map_or(Ok(()), |sharding| self.put("sharding", sharding))?;
         let pairs =
             joined(frontend_attributes, ",", |f, (key, value)| write!(f, "{}={}", sanitized(key), quoted(value)));

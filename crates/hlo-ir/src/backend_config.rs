@@ -1,4 +1,14 @@
 //! The attributes of a custom call, read from its `backend_config`.
+//!
+//! A `backend_config` belongs to the call's handler, and may be any text. If it is a dictionary in MLIR's syntax, it is
+//! parsed here, once, and the typed values go with the call through the compiler to the handler. The text is kept too,
+//! because it is what printed modules, protos, fingerprints and saved executables hold.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use crate::ElementType;
 
 /// Deeper nesting is left as raw text, which bounds the parser's recursion.
 const MAX_NESTING: usize = 32;
@@ -34,19 +44,58 @@ pub enum AttributeError {
     /// Its value has another type, or is out of the type's range.
     #[error("attribute {name:?} is not of type {expected}")]
     WrongType { name: String, expected: &'static str },
+    /// The text begins as a dictionary, but has a mistake in this column, counted from one.
+    #[error("attribute {name:?} cannot be read, because the dictionary is malformed in column {column}")]
+    Malformed { name: String, column: usize },
 }
 
 /// A dictionary in MLIR's syntax, such as `{uplo = 76 : ui8, name = "x"}`.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct Attributes {
-    text: String,
-    entries: Vec<(String, Attribute)>,
+    text: Arc<str>,
+    entries: Arc<[(String, Attribute)]>,
+    /// The column of the mistake, if the text was meant as a dictionary and is not one.
+    malformed_column: Option<usize>,
+}
+
+// The text determines the other fields, so it alone is compared, hashed and shown.
+impl PartialEq for Attributes {
+    fn eq(&self, other: &Self) -> bool {
+        self.text == other.text
+    }
+}
+
+impl Eq for Attributes {}
+
+impl Hash for Attributes {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.text.hash(state);
+    }
+}
+
+impl fmt::Debug for Attributes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(f)
+    }
+}
+
+impl From<&str> for Attributes {
+    fn from(text: &str) -> Self {
+        Self::parse(text)
+    }
 }
 
 impl Attributes {
     /// Text that is no such dictionary has no entries, and is still available from [`raw`](Self::raw).
     pub fn parse(text: &str) -> Self {
-        Self { text: text.to_owned(), entries: parse_entries(text.trim(), 0).unwrap_or_default() }
+        let (entries, malformed_column) = match parse_entries(text.trim(), 0) {
+            Ok(entries) => (entries, None),
+            Err(mistake) => {
+                let offset = mistake.as_ptr().addr() - text.as_ptr().addr();
+                (Vec::new(), begins_as_dictionary(text).then(|| text[..offset].chars().count() + 1))
+            }
+        };
+        Self { text: text.into(), entries: entries.into(), malformed_column }
     }
 
     /// The whole text.
@@ -87,13 +136,25 @@ impl Attributes {
         })
     }
 
+    /// An integer in a JSON object, the form that older versions of XLA gave their own custom calls.
+    pub(crate) fn json_integer(&self, name: &str) -> Option<usize> {
+        let value = |member| match split(member, b':')[..] {
+            [key, value] if between(key, "\"", "\"") == Some(name) => value.trim_matches('"').parse().ok(),
+            _ => None,
+        };
+        split(between(self.text.trim(), "{", "}")?, b',').into_iter().find_map(value)
+    }
+
     fn read<'a, T>(
         &'a self,
         name: &str,
         expected: &'static str,
         convert: impl FnOnce(&'a Attribute) -> Option<T>,
     ) -> Result<T, AttributeError> {
-        let value = self.get(name).ok_or_else(|| AttributeError::Missing { name: name.to_owned() })?;
+        let value = self.get(name).ok_or_else(|| match self.malformed_column {
+            Some(column) => AttributeError::Malformed { name: name.to_owned(), column },
+            None => AttributeError::Missing { name: name.to_owned() },
+        })?;
         convert(value).ok_or_else(|| AttributeError::WrongType { name: name.to_owned(), expected })
     }
 }
@@ -129,18 +190,29 @@ fn split(text: &str, separator: u8) -> Vec<&str> {
     parts
 }
 
-fn parse_entries(text: &str, depth: usize) -> Option<Vec<(String, Attribute)>> {
-    let name = |text: &str| match between(text, "\"", "\"") {
+/// Whether the text begins with `{name =`, unlike JSON and other opaque text.
+fn begins_as_dictionary(text: &str) -> bool {
+    let first_key = text.trim_start().strip_prefix('{').and_then(|rest| rest.split_once('='));
+    first_key.is_some_and(|(key, _)| parse_name(key.trim()).is_some())
+}
+
+fn parse_name(text: &str) -> Option<String> {
+    match between(text, "\"", "\"") {
         Some(quoted) => unescape(quoted),
         None => text.chars().all(|c| c.is_alphanumeric() || "_.$".contains(c)).then(|| text.to_owned()),
-    };
-    let entry = |text| match split(text, b'=')[..] {
+    }
+}
+
+/// Fails with the part of `text` where the mistake is: a bad entry, or the end if the closing brace is missing.
+fn parse_entries(text: &str, depth: usize) -> Result<Vec<(String, Attribute)>, &str> {
+    let parse_entry = |entry| match split(entry, b'=')[..] {
         // A name alone is MLIR's unit attribute, a flag that is set.
-        [key] => Some((name(key)?, Attribute::Bool(true))),
-        [key, value] => Some((name(key)?, parse_value(value, depth + 1))),
+        [key] => Some((parse_name(key)?, Attribute::Bool(true))),
+        [key, value] => Some((parse_name(key)?, parse_value(value, depth + 1))),
         _ => None,
     };
-    split(between(text, "{", "}")?, b',').into_iter().map(entry).collect()
+    let entries = split(between(text, "{", "}").ok_or(&text[text.len()..])?, b',');
+    entries.into_iter().map(|entry| parse_entry(entry).ok_or(entry)).collect()
 }
 
 fn parse_value(text: &str, depth: usize) -> Attribute {
@@ -148,7 +220,8 @@ fn parse_value(text: &str, depth: usize) -> Attribute {
         if depth > MAX_NESTING {
             None
         } else if text.starts_with('{') {
-            Some(Attribute::Dictionary(Attributes { text: text.to_owned(), entries: parse_entries(text, depth)? }))
+            let entries = parse_entries(text, depth).ok()?.into();
+            Some(Attribute::Dictionary(Attributes { text: text.into(), entries, malformed_column: None }))
         } else if let Some(list) = between(text, "[", "]") {
             Some(Attribute::Array(split(list, b',').into_iter().map(|item| parse_value(item, depth + 1)).collect()))
         } else if let Some(array) = between(text, "array<", ">") {
@@ -176,8 +249,8 @@ fn parse_scalar(text: &str, type_name: &str) -> Option<Attribute> {
         return Some(match type_name {
             "f64" => Attribute::Float(f64::from_bits(bits)),
             "f32" => Attribute::Float(f32::from_bits(bits.try_into().ok()?).into()),
-            "f16" => Attribute::Float(half::f16::from_bits(bits.try_into().ok()?).into()),
-            "bf16" => Attribute::Float(half::bf16::from_bits(bits.try_into().ok()?).into()),
+            "f16" => Attribute::Float(ElementType::F16.bits_to_f64(u16::try_from(bits).ok()?.into())),
+            "bf16" => Attribute::Float(ElementType::BF16.bits_to_f64(u16::try_from(bits).ok()?.into())),
             _ => Attribute::Integer(bits.into()),
         });
     }
