@@ -1,32 +1,37 @@
 //! Executables kept on disk, so that a module is compiled once.
 
-use std::cmp::Reverse;
+mod index;
+
 use std::fmt;
-use std::fs::{self, DirBuilder, File};
+use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
 use executable::ResolvedTarget;
 use fingerprint::CacheKey;
-use whole_file::DRAFT_PREFIX;
 
+use self::index::{Index, entry_path};
 use crate::compile::{compile, compiler_versions};
 use crate::{CompileOptions, Compiled, Error, HloFingerprint, Module};
 
-const ENTRY_SUFFIX: &str = ".helio";
-
-/// A draft that has not been written to for this long was left by a process that died.
-const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
-
 /// A folder of executables, which any number of threads and processes may use at once.
 ///
-/// An entry gets its name only once it is complete, and is never changed, so no lock is needed.
-#[derive(Clone, Debug)]
+/// An entry gets its name only once it is complete, and is never changed, so the folder needs no lock. A cache and its
+/// clones remember what is in the folder, so keep one for many compilations instead of opening the folder for each.
+#[derive(Clone)]
 pub struct Cache {
     folder: PathBuf,
     max_bytes: u64,
+    index: Arc<Mutex<Index>>,
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("folder", &self.folder).field("max_bytes", &self.max_bytes).finish()
+    }
 }
 
 /// Whether an executable came from the cache. It displays as `hit`, or as `miss: ` and the reason.
@@ -61,7 +66,7 @@ impl Cache {
         let folder = folder.into();
         let created = DirBuilder::new().recursive(true).mode(0o700).create(&folder);
         created.map_err(|cause| Error::of_file("create", &folder, cause))?;
-        Ok(Self { folder, max_bytes })
+        Ok(Self { folder, max_bytes, index: Arc::default() })
     }
 
     /// Does what [`compile`] does, unless the result is in the cache. A damaged entry, or one that cannot be stored, is
@@ -72,54 +77,51 @@ impl Cache {
         let key =
             CacheKey::new(module.ir(), fingerprint, &cpu_backend::settings(options), target, &compiler_versions());
         let found = match options.dump_dir() {
-            Some(_) => Err("a dump needs a compilation".to_owned()),
+            Some(_) => Err(Some("a dump needs a compilation".to_owned())),
             None => self.find(&key, fingerprint),
         };
         let mut reason = match found {
             Ok(compiled) => return Ok((compiled, CacheOutcome { miss: None })),
-            Err(reason) => reason,
+            Err(reason) => {
+                let mut index = self.index();
+                index.note_miss(&self.folder, self.max_bytes);
+                reason.unwrap_or_else(|| match index.nearest_differences(&key) {
+                    Some(parts) => format!("the nearest entry for this module differs in its {}", parts.join(" and ")),
+                    None => "there is no entry for this module".into(),
+                })
+            }
         };
         let compiled = compile(module, options)?;
         if let Err(error) = self.store(&key, &compiled) {
             reason += &format!("; the executable was not stored: {error}");
         }
-        self.evict();
+        let mut index = self.index();
+        index.add(&self.folder, key);
+        index.evict(&self.folder, self.max_bytes);
         Ok((compiled, CacheOutcome { miss: Some(reason) }))
     }
 
-    fn path(&self, key: &CacheKey) -> PathBuf {
-        self.folder.join(format!("{key}{ENTRY_SUFFIX}"))
+    fn index(&self) -> MutexGuard<'_, Index> {
+        self.index.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Fails with the reason for the miss.
-    fn find(&self, key: &CacheKey, fingerprint: HloFingerprint) -> Result<Compiled, String> {
-        let path = self.path(key);
+    /// Fails with the reason why the entry cannot be used, or with `None` if there is no entry.
+    fn find(&self, key: &CacheKey, fingerprint: HloFingerprint) -> Result<Compiled, Option<String>> {
+        let path = entry_path(&self.folder, key);
         // SAFETY: whoever opened the cache vouched for the folder, and entries are never written in place.
         match unsafe { Compiled::from_file(&path) } {
             Ok(compiled) if compiled.hlo_fingerprint() == fingerprint => {
-                // In a cache that is only readable, nothing is evicted either.
+                // This fails in a cache that is only readable, where nothing is evicted either.
                 let _ = File::open(&path).and_then(|file| file.set_modified(SystemTime::now()));
                 Ok(compiled)
             }
-            Ok(_) => Err("the entry holds another module".into()),
-            Err(error) if path.exists() => Err(format!("the entry is unusable: {error}")),
-            Err(_) => {
-                let differences = self.files().filter_map(|path| key.differences(&key_of(&path)?));
-                Err(
-                    match differences.filter(|parts| !parts.is_empty()).min_by_key(|parts| (parts.len(), parts.clone()))
-                    {
-                        Some(parts) => {
-                            format!("the nearest entry for this module differs in its {}", parts.join(" and "))
-                        }
-                        None => "there is no entry for this module".into(),
-                    },
-                )
-            }
+            Ok(_) => Err(Some("the entry holds another module".into())),
+            Err(error) => Err(path.exists().then(|| format!("the entry is unusable: {error}"))),
         }
     }
 
     fn store(&self, key: &CacheKey, compiled: &Compiled) -> io::Result<()> {
-        whole_file::write(&self.path(key), whole_file::PRIVATE, |draft| {
+        whole_file::write(&entry_path(&self.folder, key), whole_file::PRIVATE, |draft| {
             compiled.write_to(&mut *draft)?;
             draft.flush()?;
             if draft.get_ref().metadata()?.len() > self.max_bytes {
@@ -128,40 +130,4 @@ impl Cache {
             draft.get_ref().set_modified(SystemTime::now())
         })
     }
-
-    /// Other processes delete files too, so one that has gone is no error.
-    fn evict(&self) {
-        let mut entries = Vec::new();
-        for path in self.files() {
-            let Ok((used, size_bytes)) = fs::metadata(&path).and_then(|file| Ok((file.modified()?, file.len()))) else {
-                continue;
-            };
-            if key_of(&path).is_some() {
-                entries.push((Reverse(used), size_bytes, path));
-            } else if name_of(&path).starts_with(DRAFT_PREFIX) && used.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)
-            {
-                let _ = fs::remove_file(path);
-            }
-        }
-        entries.sort();
-        let mut total_bytes = 0u64;
-        for (_, size_bytes, path) in entries {
-            total_bytes = total_bytes.saturating_add(size_bytes);
-            if total_bytes > self.max_bytes {
-                let _ = fs::remove_file(path);
-            }
-        }
-    }
-
-    fn files(&self) -> impl Iterator<Item = PathBuf> {
-        fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path())
-    }
-}
-
-fn name_of(path: &Path) -> &str {
-    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
-}
-
-fn key_of(path: &Path) -> Option<CacheKey> {
-    CacheKey::parse(name_of(path).strip_suffix(ENTRY_SUFFIX)?)
 }

@@ -12,7 +12,7 @@ const PARTS: [&str; 5] = ["module", "names or metadata", "options", "target", "v
 /// Identifies all that goes into the bytes of an executable.
 ///
 /// It displays as one hash for each part, joined by hyphens, so that the names in a cache show why it missed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CacheKey([u128; PARTS.len()]);
 
 impl CacheKey {
