@@ -2,11 +2,14 @@
 
 mod replay;
 
-use std::fmt;
+use std::path::Path;
+use std::{fmt, fs};
 
 use hlo_ir::{Literal, Snapshot};
 
-use crate::{ArgumentError, Buffer, CustomCallRegistry, Error, ErrorKind, Executable, HloFingerprint, Signature};
+use crate::{
+    ArgumentError, Buffer, Compiled, CustomCallRegistry, Error, ErrorKind, Executable, HloFingerprint, Signature,
+};
 
 /// An HLO module that has passed the verifier. It displays as HLO text.
 #[derive(Clone)]
@@ -16,6 +19,25 @@ impl Module {
     /// Reads HLO text.
     pub fn from_text(text: &str) -> Result<Self, Error> {
         Self::verified(hlo_ir::parse_text(text).map_err(Error::of_text)?)
+    }
+
+    /// Reads a file of HLO text or a binary proto, and tells which it is from its contents. An error names the file.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let bytes = fs::read(path).map_err(|cause| Error::of_file("read", path, cause))?;
+        let in_file = |error: Error| Error::new(error.kind(), format!("{}: {error}", path.display()));
+        if Self::is_proto(&bytes) {
+            return Self::from_proto(bytes).map_err(in_file);
+        }
+        let text = str::from_utf8(&bytes).map_err(|_| in_file(unknown_format(&bytes)))?;
+        let module = hlo_ir::parse_text(text).map_err(|error| Error::of_text(error.in_file(path)))?;
+        Self::verified(module).map_err(in_file)
+    }
+
+    /// Public only for the command.
+    #[doc(hidden)]
+    pub fn is_proto(bytes: &[u8]) -> bool {
+        hlo_ir::is_proto(bytes)
     }
 
     /// Reads a binary `HloModuleProto`, `HloProto` or `HloSnapshot`.
@@ -120,6 +142,18 @@ impl Module {
     /// Makes up small values for the elided constants, the same in every run, so that the module can be timed.
     pub fn fill_elided_constants(self) -> Result<Self, Error> {
         hlo_ir::fill_elided_constants(self.0).map(Self).map_err(|error| Error::new(ErrorKind::OutOfMemory, error))
+    }
+}
+
+/// The error for a file that is neither text nor a proto.
+fn unknown_format(bytes: &[u8]) -> Error {
+    const MLIR_BYTECODE: &[u8] = b"ML\xefR";
+    if bytes.starts_with(MLIR_BYTECODE) {
+        Error::new(ErrorKind::Unsupported, hlo_ir::ParseErrorKind::StableHlo)
+    } else if bytes.starts_with(&Compiled::MAGIC) {
+        Error::invalid("this is a saved executable, which `Compiled::from_file` reads")
+    } else {
+        Error::invalid("this is neither HLO text in UTF-8 nor a binary HLO proto")
     }
 }
 

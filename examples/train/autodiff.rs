@@ -98,10 +98,8 @@ impl<'b> Tensor<'_, 'b> {
 
     /// Keeps `dimensions`, with a size of 1.
     pub(crate) fn sum(self, dimensions: &[usize]) -> Result<Self, Error> {
-        let shape = self.value.shape()?;
-        let kept = shape.dims().iter().enumerate().map(|(dim, &size)| if dimensions.contains(&dim) { 1 } else { size });
-        let sum = self.value.reduce_sum(dimensions).reshape(&kept.collect::<Vec<_>>());
-        Ok(self.unary(sum, move |gradient| gradient.broadcast_to(shape.dims())))
+        let dims = self.value.dims()?;
+        Ok(self.unary(self.value.reduce_sum_keepdims(dimensions), move |gradient| gradient.broadcast_to(&dims)))
     }
 }
 

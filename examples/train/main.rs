@@ -61,7 +61,7 @@ fn step_module(shapes: &[ArrayShape]) -> Result<Module> {
     let inputs: Vec<_> = weights.iter().map(|&weight| tape.input(weight)).collect();
     let logits = network(tape.input(points), &inputs);
     // Subtracting the greatest logit keeps `exp` finite, and changes neither the loss nor its gradient.
-    let logits = logits - tape.input(logits.value.reduce_max(&[1]).reshape(&[BATCH, 1]));
+    let logits = logits - tape.input(logits.value.reduce_max_keepdims(&[1]));
     let is_label = tape.input(b.iota(S32, &[CLASSES], 0).eq(labels).convert(F32));
     let loss = (is_label * (logits.exp().sum(&[1])?.log() - logits)).sum(&[0, 1])?.scale(1.0 / BATCH as f64);
 
@@ -82,11 +82,11 @@ fn step_module(shapes: &[ArrayShape]) -> Result<Module> {
 fn accuracy_module(shapes: &[ArrayShape]) -> Result<Module> {
     let b = Builder::new("accuracy");
     let points = b.parameter("points", F32, &[TEST_POINTS, 2]);
-    let labels = b.parameter("labels", S32, &[TEST_POINTS, 1]);
+    let labels = b.parameter("labels", S32, &[TEST_POINTS, 1]).reshape(&[TEST_POINTS]);
     let tape = Tape::default();
     let weights: Vec<_> = parameters(&b, "weight", shapes).into_iter().map(|weight| tape.input(weight)).collect();
-    let [_, predicted] = network(tape.input(points), &weights).value.top_k(1);
-    Ok(b.build(predicted.eq(labels).convert(F32).reduce_sum(&[0, 1]) / TEST_POINTS)?)
+    let predicted = network(tape.input(points), &weights).value.argmax(1);
+    Ok(b.build(predicted.eq(labels).select(1.0, 0.0).mean(&[0]))?)
 }
 
 /// `weights` holds each layer's matrix and bias.

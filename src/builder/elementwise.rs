@@ -105,9 +105,13 @@ impl<'b> Value<'b> {
     }
 
     /// `on_true` where this `pred` array is true, and `on_false` elsewhere.
+    ///
+    /// A number takes its element type from the other choice. Two numbers give `f32`, or `s32` if both are integers.
+    /// For another type, make one of them a [`scalar`](super::Builder::scalar).
     #[track_caller]
-    pub fn select(self, on_true: Self, on_false: impl Operand<'b>) -> Self {
-        elementwise(Op::Select, [self, on_true, on_true.operand(on_false)])
+    pub fn select(self, on_true: impl Operand<'b>, on_false: impl Operand<'b>) -> Self {
+        let [on_true, on_false] = self.builder.operand_pair(on_true, on_false);
+        elementwise(Op::Select, [self, on_true, on_false])
     }
 
     /// `min(max(self, low), high)`.
@@ -214,6 +218,24 @@ impl<'b, R: Operand<'b>> ops::Shr<R> for Value<'b> {
         elementwise(Op::Binary(self.shift_right()), [self, self.operand(other)])
     }
 }
+
+macro_rules! assignments {
+    ($($trait:ident::$method:ident => $operator:tt),*) => {$(
+        /// Makes the variable refer to a new value. Copies of the old value do not change.
+        impl<'b, R: Operand<'b>> ops::$trait<R> for Value<'b> {
+            #[track_caller]
+            fn $method(&mut self, other: R) {
+                *self = *self $operator other;
+            }
+        }
+    )*};
+}
+
+assignments!(
+    AddAssign::add_assign => +, SubAssign::sub_assign => -, MulAssign::mul_assign => *, DivAssign::div_assign => /,
+    RemAssign::rem_assign => %, BitAndAssign::bitand_assign => &, BitOrAssign::bitor_assign => |,
+    BitXorAssign::bitxor_assign => ^, ShlAssign::shl_assign => <<, ShrAssign::shr_assign => >>
+);
 
 impl ops::Neg for Value<'_> {
     type Output = Self;

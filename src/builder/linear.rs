@@ -146,16 +146,58 @@ fn of_type(element_type: Option<ElementType>) -> Option<Shape> {
 
 /// # Linear algebra
 impl Value<'_> {
-    /// The product with a vector or a matrix, over this array's last dimension. If `rhs` has more dimensions, both are
-    /// batches of matrices, with the same leading dimensions.
+    /// The matrix product, as NumPy's `matmul` defines it. Each operand is a vector, a matrix, or a batch of matrices in
+    /// its last two dimensions. The batch dimensions broadcast against each other, without copying either operand.
     #[track_caller]
     pub fn matmul(self, rhs: Self) -> Self {
-        let (lhs_rank, batch_rank) = (self.array().rank(), rhs.array().rank().saturating_sub(2));
-        if batch_rank > 0 && lhs_rank != batch_rank + 2 {
-            return self.builder.fail(format!("{} and {} are not batches of one rank", self.array(), rhs.array()));
+        let (lhs_rank, rhs_rank) = (self.array().rank(), rhs.array().rank());
+        if lhs_rank < 2 || rhs_rank <= 2 {
+            return self.dot(rhs, &Dot::contracting(&[lhs_rank.saturating_sub(1)], &[rhs_rank.saturating_sub(2)]));
         }
-        let batch: Dims = (0..batch_rank).collect();
-        self.dot(rhs, &Dot::contracting(&[lhs_rank.saturating_sub(1)], &[batch_rank]).batch(&batch, &batch))
+        self.batched_matmul(rhs)
+    }
+
+    /// A batch dimension that only one operand has becomes a free dimension of the dot, like the rows or the columns.
+    /// So `[5, 1, m, k]` times `[7, k, n]` is a dot of `[5, m, k]` and `[7, k, n]`, whose result `[5, m, 7, n]` is then
+    /// transposed to `[5, 7, m, n]`.
+    #[track_caller]
+    fn batched_matmul(self, rhs: Self) -> Self {
+        let shapes = [self.array(), rhs.array()];
+        let rank = shapes[0].rank().max(shapes[1].rank());
+        let (rows, columns) = (rank - 2, rank - 1);
+        let [lhs_dims, rhs_dims] =
+            shapes.each_ref().map(|shape| [&vec![1; rank - shape.rank()], shape.dims()].concat());
+        let (mut shared, mut lhs_only, mut rhs_only) = (Dims::new(), Dims::new(), Dims::new());
+        for dim in 0..rows {
+            match (lhs_dims[dim], rhs_dims[dim]) {
+                (left, right) if left == right => shared.push(dim),
+                (_, 1) => lhs_only.push(dim),
+                (1, _) => rhs_only.push(dim),
+                (left, right) => {
+                    let [lhs, rhs] = shapes;
+                    return self
+                        .builder
+                        .fail(format!("matmul({lhs}, {rhs}): batch sizes {left} and {right} do not broadcast"));
+                }
+            }
+        }
+        let (lhs, lhs_batch, lhs_rank) = self.without_dimensions(&lhs_dims, &rhs_only, &shared);
+        let (rhs, rhs_batch, rhs_rank) = rhs.without_dimensions(&rhs_dims, &lhs_only, &shared);
+        let product = lhs.dot(rhs, &Dot::contracting(&[lhs_rank - 1], &[rhs_rank - 2]).batch(&lhs_batch, &rhs_batch));
+        let order = [&shared[..], &lhs_only, &[rows], &rhs_only, &[columns]].concat();
+        let mut permutation: Dims = (0..rank).collect();
+        permutation.sort_by_key(|&position| order[position]);
+        if permutation.is_sorted() { product } else { product.transpose(&permutation) }
+    }
+
+    /// Reshapes to `dims` without the `dropped` dimensions, which have size 1. Also returns the new positions of the
+    /// `tracked` dimensions, and the new rank.
+    #[track_caller]
+    fn without_dimensions(self, dims: &[usize], dropped: &[usize], tracked: &[usize]) -> (Self, Dims, usize) {
+        let kept: Dims = (0..dims.len()).filter(|dim| !dropped.contains(dim)).collect();
+        let sizes: Dims = kept.iter().map(|&dim| dims[dim]).collect();
+        let positions = (0..kept.len()).filter(|&position| tracked.contains(&kept[position])).collect();
+        (if self.array().dims() == &sizes[..] { self } else { self.reshape(&sizes) }, positions, kept.len())
     }
 
     /// The general product of two arrays.

@@ -61,7 +61,9 @@ mod collective;
 mod control;
 mod custom_call;
 mod elementwise;
+mod handle;
 mod indexing;
+mod layers;
 mod linear;
 mod movement;
 mod operand;
@@ -77,12 +79,16 @@ use std::{fmt, ptr};
 use hlo_ir::{Alias, Closure, Literal, ModuleBuilder, ModuleConfig, Op, Shape, ShapeError, ValueId};
 
 pub use self::custom_call::CustomCall;
+use self::handle::BuilderId;
+pub use self::handle::ValueHandle;
 pub use self::indexing::{Gather, Scatter};
 pub use self::linear::{Convolution, Dot, TriangularSolve};
 pub use self::operand::{Number, Operand};
 pub use self::value::{Value, Values};
 pub use self::window::Window;
 use crate::{ArrayShape, Buffer, ElementType, Error, Module};
+
+const FOREIGN_VALUE: &str = "a value belongs to another builder";
 
 /// A mistake in the caller's use of a builder.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -94,6 +100,7 @@ pub(crate) struct BuildError {
 
 /// A module under construction. See [the module's documentation](self).
 pub struct Builder {
+    id: BuilderId,
     config: ModuleConfig,
     /// The module so far, or the first error.
     state: RefCell<Result<ModuleBuilder, BuildError>>,
@@ -111,7 +118,13 @@ impl Builder {
     /// Starts a module for one device.
     pub fn new(name: &str) -> Self {
         let state = RefCell::new(Ok(ModuleBuilder::default()));
-        Self { config: ModuleConfig::named(name), state, donations: RefCell::default(), channel_count: Cell::new(0) }
+        Self {
+            id: BuilderId::unique(),
+            config: ModuleConfig::named(name),
+            state,
+            donations: RefCell::default(),
+            channel_count: Cell::new(0),
+        }
     }
 
     /// Makes the module run on `replicas * partitions` devices at once.
@@ -202,7 +215,7 @@ impl Builder {
 
     fn id(&self, value: Value<'_>) -> Result<ValueId, ShapeError> {
         let id = value.id.filter(|_| ptr::eq(self, value.builder));
-        id.ok_or_else(|| ShapeError::Invalid("a value belongs to another builder".into()))
+        id.ok_or_else(|| ShapeError::Invalid(FOREIGN_VALUE.into()))
     }
 
     fn ids(&self, values: &[Value<'_>]) -> Result<Vec<ValueId>, ShapeError> {

@@ -19,6 +19,12 @@ mod sealed {
     }
 
     pub trait ToValue<'b> {
+        /// A value's element type, or the type that a number gets where no value decides.
+        #[track_caller]
+        fn default_type(operand: &Self) -> ElementType;
+
+        const IS_NUMBER: bool;
+
         #[track_caller]
         fn to_value(self, builder: &'b Builder, element_type: ElementType) -> Value<'b>;
     }
@@ -27,13 +33,19 @@ mod sealed {
 impl<'b> Operand<'b> for Value<'b> {}
 
 impl<'b> sealed::ToValue<'b> for Value<'b> {
+    fn default_type(operand: &Self) -> ElementType {
+        operand.array().element_type()
+    }
+
+    const IS_NUMBER: bool = false;
+
     fn to_value(self, _: &'b Builder, _: ElementType) -> Value<'b> {
         self
     }
 }
 
 macro_rules! numbers {
-    ($to_literal:ident($wide:ty): $($number:ty),*) => {$(
+    ($to_literal:ident($wide:ty), $default_type:ident: $($number:ty),*) => {$(
         impl Number for $number {}
 
         impl sealed::ToLiteral for $number {
@@ -45,6 +57,12 @@ macro_rules! numbers {
         impl Operand<'_> for $number {}
 
         impl<'b> sealed::ToValue<'b> for $number {
+            fn default_type(_: &Self) -> ElementType {
+                ElementType::$default_type
+            }
+
+            const IS_NUMBER: bool = true;
+
             fn to_value(self, builder: &'b Builder, element_type: ElementType) -> Value<'b> {
                 builder.scalar(element_type, self)
             }
@@ -52,8 +70,8 @@ macro_rules! numbers {
     )*};
 }
 
-numbers!(float_literal(f64): f32, f64);
-numbers!(integer_literal(i128): i32, i64, u32, u64, usize);
+numbers!(float_literal(f64), F32: f32, f64);
+numbers!(integer_literal(i128), S32: i32, i64, u32, u64, usize);
 
 fn float_literal(number: f64, element_type: ElementType) -> Option<Literal> {
     match element_type.kind() {
@@ -80,5 +98,16 @@ impl<'b> Value<'b> {
     #[track_caller]
     pub(super) fn operand(self, operand: impl Operand<'b>) -> Self {
         operand.to_value(self.builder, self.array().element_type())
+    }
+}
+
+impl Builder {
+    /// Two operands as values. A number takes the type of a value, and two numbers are `f32` unless both are integers.
+    #[track_caller]
+    pub(super) fn operand_pair<'b, A: Operand<'b>, B: Operand<'b>>(&'b self, first: A, second: B) -> [Value<'b>; 2] {
+        let first_type = A::default_type(&first);
+        let first_decides = !A::IS_NUMBER || (B::IS_NUMBER && first_type.is_float());
+        let element_type = if first_decides { first_type } else { B::default_type(&second) };
+        [first.to_value(self, element_type), second.to_value(self, element_type)]
     }
 }

@@ -5,6 +5,17 @@ use hlo_ir::{BatchNormKind, ComputationId, Op, Shape};
 use super::{Builder, Value, Values, Window};
 use crate::{ElementKind, ElementType};
 
+macro_rules! keepdims {
+    ($($name:ident => $reduction:ident;)*) => {$(
+        #[doc = concat!("[`", stringify!($reduction), "`](Self::", stringify!($reduction), "), but `dimensions` stay")]
+        /// with a size of 1, so that the result broadcasts against the array.
+        #[track_caller]
+        pub fn $name(self, dimensions: &[usize]) -> Self {
+            self.$reduction(dimensions).reshape(&self.kept_dims(dimensions))
+        }
+    )*};
+}
+
 /// # Reductions
 impl<'b> Value<'b> {
     /// The sum over `dimensions`, which the result leaves out.
@@ -23,6 +34,62 @@ impl<'b> Value<'b> {
     #[track_caller]
     pub fn reduce_min(self, dimensions: &[usize]) -> Self {
         self.builder.reduce(self, self.extreme(f64::INFINITY), dimensions, |a, b| a.min(b))
+    }
+
+    /// The mean over `dimensions`, which the result leaves out. The array is of floats or complex numbers. A float
+    /// narrower than `f32` is summed and divided in `f32`.
+    #[track_caller]
+    pub fn mean(self, dimensions: &[usize]) -> Self {
+        let shape = self.array();
+        let count: f64 = dimensions.iter().filter_map(|&dim| shape.dims().get(dim)).map(|&size| size as f64).product();
+        let wide = if shape.element_type().is_complex() { self } else { self.widened("mean") };
+        (wide.reduce_sum(dimensions) / count).with_type_of(self)
+    }
+
+    keepdims! {
+        reduce_sum_keepdims => reduce_sum;
+        reduce_max_keepdims => reduce_max;
+        reduce_min_keepdims => reduce_min;
+        mean_keepdims => mean;
+    }
+
+    #[track_caller]
+    fn kept_dims(self, reduced: &[usize]) -> Vec<usize> {
+        let shape = self.array();
+        shape.dims().iter().enumerate().map(|(dim, &size)| if reduced.contains(&dim) { 1 } else { size }).collect()
+    }
+
+    /// The `s32` position of the maximum along `dimension`, which the result leaves out. As in NumPy, a NaN beats any
+    /// number, and the first of equal elements wins.
+    #[track_caller]
+    pub fn argmax(self, dimension: usize) -> Self {
+        self.position_of_extreme("argmax", dimension, f64::NEG_INFINITY, |a, b| a.gt(b))
+    }
+
+    /// The `s32` position of the minimum along `dimension`, with the rules of [`argmax`](Self::argmax).
+    #[track_caller]
+    pub fn argmin(self, dimension: usize) -> Self {
+        self.position_of_extreme("argmin", dimension, f64::INFINITY, |a, b| a.lt(b))
+    }
+
+    #[track_caller]
+    fn position_of_extreme(self, op: &str, dimension: usize, worst: f64, beats: fn(Self, Self) -> Self) -> Self {
+        let (builder, shape) = (self.builder, self.array());
+        if shape.element_type().is_complex() {
+            return builder.fail(format!("{op} cannot order the elements of {shape}"));
+        } else if !(1..=1 << 31).contains(&self.dim(dimension)) {
+            return builder.fail(format!("{op} needs from 1 to 2^31 elements along dimension {dimension} of {shape}"));
+        }
+        let arrays = [self, builder.iota(ElementType::S32, shape.dims(), dimension)];
+        let initial = [self.extreme(worst), builder.scalar(ElementType::S32, 0)];
+        let [_, position] = builder.reduce(arrays, initial, &[dimension], |[a, i], [b, j]| {
+            // The answer must not depend on which pair comes first, because a reduction may combine in any order.
+            let (a_is_nan, b_is_nan) = (a.ne(a), b.ne(b));
+            let is_tie = a.eq(b) | (a_is_nan & b_is_nan);
+            let a_wins = beats(a, b) | (a_is_nan & !b_is_nan) | (is_tie & i.lt(j));
+            [a_wins.select(a, b), a_wins.select(i, j)]
+        });
+        position
     }
 
     /// The scalar of this array's type that is nearest to `infinity`.

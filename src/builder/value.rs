@@ -8,7 +8,8 @@ use hlo_ir::{Op, Shape, ShapeError, ValueId};
 use super::{BuildError, Builder};
 use crate::{ArrayShape, ElementType, Error};
 
-/// An array that a module computes; now and then a tuple or a token. It is a cheap handle into its [`Builder`].
+/// An array that a module computes; now and then a tuple or a token. It is cheap to copy, and borrows its
+/// [`Builder`]. A [`ValueHandle`](super::ValueHandle) refers to the same array without borrowing.
 ///
 /// The operators and the other elementwise ops broadcast as NumPy does. They never convert: both operands have one
 /// element type, which a Rust number takes from the other operand.
@@ -33,6 +34,23 @@ impl<'b> Value<'b> {
         let ir = state.as_ref().map_err(|error| Error::invalid(error.clone()))?;
         let shape = self.builder.id(self).and_then(|id| as_array(&ir.instruction(id)?.shape));
         shape.map_err(|cause| Error::invalid(BuildError { location, cause }))
+    }
+
+    /// The inferred dimensions. Fails when [`shape`](Self::shape) does.
+    #[track_caller]
+    pub fn dims(self) -> Result<Vec<usize>, Error> {
+        self.shape().map(|shape| shape.dims().to_vec())
+    }
+
+    /// The size of one dimension. Like an op, this leaves any error to [`Builder::build`], and it then returns 1.
+    #[track_caller]
+    pub fn dim(self, dimension: usize) -> usize {
+        let shape = self.array();
+        if let Some(&size) = shape.dims().get(dimension) {
+            return size;
+        }
+        let _ = self.builder.fail(format!("{shape} has no dimension {dimension}"));
+        1
     }
 
     /// The shape, or a stand-in after an error.

@@ -1,7 +1,9 @@
 //! Each op of the builder, with values worked out independently, on the interpreter and on the CPU.
 
-use helio::ElementType::{BF16, C64, F8E4M3FN, F32, Pred, S8, S32, U8, U32, U64};
-use helio::builder::{Builder, Convolution, CustomCall, Dot, Gather, Scatter, TriangularSolve, Value, Window};
+use helio::ElementType::{BF16, C64, F8E4M3FN, F16, F32, Pred, S8, S32, U8, U32, U64};
+use helio::builder::{
+    Builder, Convolution, CustomCall, Dot, Gather, Scatter, TriangularSolve, Value, ValueHandle, Window,
+};
 use helio::{Buffer, Client, Cluster, CompileOptions, Element, ErrorKind, ExecuteOptions, Module, Platform};
 
 use crate::support::{numbers, run};
@@ -238,6 +240,168 @@ fn linear_algebra() {
 }
 
 #[test]
+fn means_and_kept_dimensions() {
+    let b = Builder::new("means");
+    let x = matrix(&b);
+    assert_eq!((x.mean_keepdims(&[0]).dims().unwrap(), x.dim(1)), (vec![1, 3], 3));
+    // Neither the sum nor the count fits in an `f16`.
+    let narrow_mean = b.scalar(F16, 2).broadcast_to(&[70_000]).mean(&[0]);
+    assert_eq!(narrow_mean.shape().unwrap().element_type(), F16);
+    check(
+        &b,
+        &[
+            (x.mean(&[0]), &[2.5, 3.5, 4.5]),
+            (x.mean(&[0, 1]), &[3.5]),
+            (x.complex(-x).mean(&[1]).imag(), &[-2.0, -5.0]),
+            (narrow_mean, &[2.0]),
+            (x - x.mean_keepdims(&[1]), &[-1.0, 0.0, 1.0, -1.0, 0.0, 1.0]),
+            (x.reduce_sum_keepdims(&[1]) - x, &[5.0, 4.0, 3.0, 11.0, 10.0, 9.0]),
+            (x.reduce_max_keepdims(&[1]) * x.reduce_min_keepdims(&[0]), &[3.0, 6.0, 9.0, 6.0, 12.0, 18.0]),
+        ],
+    );
+}
+
+#[test]
+fn argmax_takes_the_first_of_equals_and_prefers_nan() {
+    let b = Builder::new("argmax");
+    let (nan, low) = (f32::NAN, f32::NEG_INFINITY);
+    let x = array(&b, &[3, 4], &[1.0, 7.0, 7.0, 1.0, 9.0, 0.0, nan, nan, low, low, low, low]);
+    let sawtooth = b.iota(S32, &[100_000], 0) % 777;
+    check(
+        &b,
+        &[
+            (x.argmax(1), &[1.0, 2.0, 0.0]),
+            (x.argmin(1), &[0.0, 2.0, 0.0]),
+            (x.argmax(0), &[1.0, 0.0, 1.0, 1.0]),
+            (x.gt(5).argmax(1), &[1.0, 0.0, 0.0]),
+            (array(&b, &[3], &[-128i8, -127, -128]).argmax(0), &[1.0]),
+            (sawtooth.argmax(0), &[776.0]),
+            (sawtooth.ge(500).select(nan, 1.0).argmin(0), &[500.0]),
+        ],
+    );
+}
+
+#[test]
+fn layers() {
+    let b = Builder::new("layers");
+    let (x, points) = (matrix(&b), floats(&b, &[-1.0, 0.0, 2.0]));
+    let (row, column, unit) = ([0.0900306, 0.2447285, 0.665241], [0.0474259, 0.9525741], 1.5f64.sqrt());
+    let (scale, offset) = (floats(&b, &[1.0, 2.0, 3.0]), floats(&b, &[10.0, 20.0, 30.0]));
+    check(
+        &b,
+        &[
+            ((x + 1000).softmax(1), &[row, row].concat()),
+            (x.softmax(0), &[[column[0]; 3], [column[1]; 3]].concat()),
+            (x.layer_norm(scale, offset, 0.0), &[[10.0 - unit, 20.0, 30.0 + 3.0 * unit]; 2].concat()),
+            (x.layer_norm(2, 1, 1.0 / 3.0), &[-1.0, 1.0, 3.0, -1.0, 1.0, 3.0]),
+            // The squares overflow an `f16`.
+            (floats(&b, &[-1000.0, 1000.0]).convert(F16).layer_norm(b.scalar(F16, 2), 0.5, 0.0), &[-1.5, 2.5]),
+            (points.gelu(), &[-0.1586553, 0.0, 1.9544997]),
+            (points.gelu_tanh(), &[-0.158808, 0.0, 1.9545977]),
+        ],
+    );
+    let narrow = x.convert(BF16);
+    for result in [narrow.softmax(0), narrow.layer_norm(1, 0, 1e-5), narrow.gelu(), narrow.gelu_tanh()] {
+        assert_eq!(result.shape().unwrap(), narrow.shape().unwrap());
+    }
+}
+
+#[test]
+fn assignments_leave_copies_alone() {
+    let b = Builder::new("assignments");
+    let first = array(&b, &[2], &[5, -6]);
+    let (mut number, mut bits) = (first, first);
+    number += first;
+    number -= 1;
+    number *= 3;
+    number /= 2;
+    number %= 7;
+    bits <<= 3;
+    bits >>= 1;
+    bits |= 3;
+    bits &= !1;
+    bits ^= 8;
+    check(&b, &[(first, &[5.0, -6.0]), (number, &[6.0, -5.0]), (bits, &[30.0, -30.0])]);
+}
+
+#[test]
+fn select_takes_numbers_on_either_side() {
+    let b = Builder::new("select");
+    let x = array(&b, &[2], &[1u8, 9]);
+    let mask = x.gt(5);
+    let choices = [mask.select(0, x), mask.select(2, 3), mask.select(2, 0.5), mask.select(0.5, 2)];
+    assert_eq!(choices.map(|choice| choice.shape().unwrap().element_type()), [U8, S32, F32, F32]);
+    let expected: [&[f64]; 4] = [&[1.0, 0.0], &[3.0, 2.0], &[0.5, 2.0], &[2.0, 0.5]];
+    check(&b, &choices.into_iter().zip(expected).collect::<Vec<_>>());
+}
+
+#[test]
+fn matmul_broadcasts_its_batches() {
+    let b = Builder::new("batches");
+    let counting = |dims: &[usize]| b.iota(F32, &[dims.iter().product()], 0).reshape(dims);
+    let mut cases = Vec::new();
+    for (lhs, rhs, batch) in [
+        (&[][..], &[2][..], &[2][..]),
+        (&[2, 1], &[3], &[2, 3]),
+        (&[3], &[2, 1], &[2, 3]),
+        (&[2, 3, 2], &[2, 1, 2], &[2, 3, 2]),
+        (&[1, 1, 2, 3], &[1, 2, 1, 3], &[1, 2, 2, 3]),
+    ] {
+        let (lhs, rhs) = (counting(&[lhs, &[4, 2]].concat()), counting(&[rhs, &[2, 5]].concat()));
+        let product = lhs.matmul(rhs);
+        assert_eq!(product.dims().unwrap(), [batch, &[4, 5]].concat());
+        let copied = lhs.broadcast_to(&[batch, &[4, 2]].concat()).matmul(rhs.broadcast_to(&[batch, &[2, 5]].concat()));
+        cases.push((
+            (product - copied).abs().reshape(&[batch.iter().product::<usize>() * 20]).reduce_max(&[0]),
+            &[0.0][..],
+        ));
+    }
+    cases.push((floats(&b, &[1.0, 10.0]).matmul(counting(&[2, 2, 2])), &[20.0, 31.0, 64.0, 75.0]));
+    check(&b, &cases);
+}
+
+#[test]
+fn a_handle_outlives_a_move_of_its_builder_and_suits_no_other() {
+    let b = Builder::new("owner");
+    let handle: ValueHandle = matrix(&b).handle();
+    let (b, sum) = std::thread::spawn(move || {
+        let sum = b.resolve(handle).reduce_sum(&[1]).handle();
+        (b, sum)
+    })
+    .join()
+    .unwrap();
+    assert_eq!(b.resolve(handle).handle(), handle);
+    check(&b, &[(b.resolve(sum), &[6.0, 15.0])]);
+    refuses("belongs to another builder", |b, _| b.resolve(handle));
+}
+
+#[test]
+fn a_module_is_read_from_a_file_in_either_form() {
+    let (b, folder) = (Builder::new("stored"), tempfile::tempdir().unwrap());
+    let (module, path) = (b.build(matrix(&b)).unwrap(), folder.path().join("module"));
+    assert_eq!(Module::from_file(&path).unwrap_err().kind(), ErrorKind::Io);
+    let read = |bytes: &[u8]| std::fs::write(&path, bytes).map(|()| Module::from_file(&path)).unwrap();
+    for bytes in [module.to_string().into_bytes(), module.to_module_proto(), module.to_hlo_proto()] {
+        assert_eq!(read(&bytes).unwrap().fingerprint(), module.fingerprint());
+    }
+    assert_eq!(read(b"e {\n x = ? }").unwrap_err().position(), Some((2, 6)));
+    for (bytes, kind, message) in [
+        (&b"e {\n x = ? }"[..], ErrorKind::InvalidModule, ":2:6: expected"),
+        (b"e { x = f32[] parameter(0) y = s32[] negate(x) }", ErrorKind::InvalidModule, ": "),
+        (&module.to_module_proto()[..40], ErrorKind::InvalidModule, ": the HLO proto"),
+        (b"\xff\xfe", ErrorKind::InvalidModule, ": this is neither"),
+        (&helio::Compiled::MAGIC, ErrorKind::InvalidModule, ": this is a saved executable"),
+        (b"ML\xefR", ErrorKind::Unsupported, ": this is StableHLO"),
+    ] {
+        let error = read(bytes).unwrap_err();
+        assert!(
+            error.kind() == kind && error.to_string().starts_with(&format!("{}{message}", path.display())),
+            "{error}"
+        );
+    }
+}
+
+#[test]
 fn closures_use_values_from_outside() {
     let b = Builder::new("control");
     let (step, limit, zero) = (floats(&b, &[1.0, 10.0]), b.scalar(S32, 2) + 1, b.scalar(S32, 0));
@@ -361,6 +525,16 @@ fn the_first_error_names_the_callers_line() {
     refuses("dimension 2 is out of range", |_, x| x.reduce_max(&[2]));
     refuses("has no dimension 2", |_, x| x.take(2, x));
     refuses("has no dimension 5", |_, x| x.slice_in_dim(5, 0..1));
+    refuses("has no dimension 2", |b, x| b.iota(F32, &[6 / x.dim(2)], 0));
+    refuses("has no dimension 3", |_, x| x.argmax(3));
+    refuses("argmin needs from 1", |_, x| x.slice_in_dim(0, 0..0).argmin(0));
+    refuses("argmax cannot order", |_, x| x.convert(C64).argmax(0));
+    refuses("mean needs floats, but is given s32[2,3]", |_, x| x.convert(S32).mean_keepdims(&[0]));
+    refuses("dimension 2 is out of range", |_, x| x.softmax(2));
+    refuses("dimension 0 is out of range", |b, _| b.scalar(F32, 1).layer_norm(1, 0, 0.0));
+    refuses("gelu needs floats", |_, x| x.gt(0).gelu());
+    refuses("s32 cannot hold 0.5", |_, x| x.gt(0).select(0.5, x.convert(S32)));
+    refuses("batch sizes 2 and 3 do not broadcast", |_, x| x.reshape(&[2, 3, 1]).matmul(x.reshape(&[3, 1, 2])));
     refuses("as many limits", |_, x| x.slice(&[0, 0], &[1], &[]));
     refuses("exceeds the limit", |b, _| b.iota(F32, &[usize::MAX, 2], 0));
     refuses("has fewer than 4 elements", |_, x| x.top_k(4)[1]);

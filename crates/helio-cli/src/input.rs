@@ -31,12 +31,10 @@ pub(crate) enum Format {
 }
 
 impl Format {
-    /// A proto opens with the tag of one of its first fields, and soon has other tags that no text contains.
     fn of(bytes: &[u8]) -> Self {
-        let is_binary = || bytes.iter().any(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace());
         match bytes {
             [first, ..] if *first == Compiled::MAGIC[0] => Self::Executable,
-            [0x0a | 0x12 | 0x1a, ..] if is_binary() => Self::ProtoBinary,
+            _ if Module::is_proto(bytes) => Self::ProtoBinary,
             _ if bytes.starts_with(STABLEHLO_BYTECODE) => Self::Stablehlo,
             _ => Self::Text,
         }

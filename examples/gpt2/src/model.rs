@@ -76,17 +76,16 @@ impl Model {
             let cache = ["keys", "values"].map(|part| b.parameter(&name(part), F32, &self.cache_dims(capacity)));
             let projected = pass.dense(pass.layer_norm(x, &name("ln_1"))?, &name("attn.c_attn"))?;
             let (attended, updated) = pass.attention(projected, cache);
-            x = x + pass.dense(attended, &name("attn.c_proj"))?;
+            x += pass.dense(attended, &name("attn.c_proj"))?;
             let hidden = pass.dense(pass.layer_norm(x, &name("ln_2"))?, &name("mlp.c_fc"))?;
-            x = x + pass.dense(gelu(hidden), &name("mlp.c_proj"))?;
+            x += pass.dense(hidden.gelu_tanh(), &name("mlp.c_proj"))?;
             for (old, new) in cache.into_iter().zip(updated) {
                 b.donate(old, new);
                 results.push(new);
             }
         }
         let last = pass.layer_norm(x.slice_in_dim(0, count - 1..count), "ln_f")?;
-        let [_, token] = last.dot(embeddings, &Dot::contracting(&[1], &[1])).top_k(1);
-        results.insert(0, token.reshape(&[1]));
+        results.insert(0, last.dot(embeddings, &Dot::contracting(&[1], &[1])).argmax(1));
         Ok(b.build(results)?)
     }
 }
@@ -110,11 +109,8 @@ impl<'b> Pass<'b> {
     }
 
     fn layer_norm(&self, x: Value<'b>, name: &str) -> Result<Value<'b>> {
-        let shape = x.shape()?;
-        let mean = |x: Value<'b>| (x.reduce_sum(&[1]) / self.model.width).broadcast_in_dim(shape.dims(), &[0]);
-        let centered = x - mean(x);
-        let normal = centered * (mean(centered * centered) + self.model.epsilon).rsqrt();
-        Ok(normal * self.weight(&format!("{name}.weight"))? + self.weight(&format!("{name}.bias"))?)
+        let (scale, offset) = (self.weight(&format!("{name}.weight"))?, self.weight(&format!("{name}.bias"))?);
+        Ok(x.layer_norm(scale, offset, self.model.epsilon))
     }
 
     /// `projected` holds each token's query, key and value. Also returns the updated cache.
@@ -130,14 +126,7 @@ impl<'b> Pass<'b> {
         let dims = [heads, self.count, self.capacity];
         let scores = query.dot(keys, &Dot::contracting(&[2], &[2]).batch(&[0], &[0])) / ((width / heads) as f64).sqrt();
         let is_past = b.iota(S32, &dims, 2).le(b.iota(S32, &dims, 1) + self.position);
-        let scores = is_past.select(scores, f32::NEG_INFINITY);
-        let weights = (scores - scores.reduce_max(&[2]).broadcast_in_dim(&dims, &[0, 1])).exp();
-        let weights = weights / weights.reduce_sum(&[2]).broadcast_in_dim(&dims, &[0, 1]);
+        let weights = is_past.select(scores, f32::NEG_INFINITY).softmax(2);
         (weights.matmul(values).transpose(&[1, 0, 2]).reshape(&[self.count, width]), [keys, values])
     }
-}
-
-fn gelu(x: Value<'_>) -> Value<'_> {
-    let scale = (2.0 / std::f64::consts::PI).sqrt();
-    x * 0.5 * (((x + x * x * x * 0.044715) * scale).tanh() + 1.0)
 }
