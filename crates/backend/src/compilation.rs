@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use buffer_plan::{Placement, Reuse, Step};
 use bytes::Bytes;
-use executable::{DebugInfo, Platform, Signature, TargetMachineOptions};
+use executable::{DebugInfo, Signature, TargetMachineOptions};
 use hlo_ir::Module;
 use hlo_passes::{PIPELINE, PassOptions};
 
@@ -55,7 +55,7 @@ impl<'o> Compilation<'o> {
     pub fn plan<B: Backend>(&mut self, mut module: Module, backend: &mut B) -> Result<Planned<B::Work>, CompileError> {
         let pass_options = PassOptions {
             flatten_after_fusion: self.options.flatten_after_fusion(),
-            is_for_gpu: B::PLATFORM == Platform::Gpu,
+            target: B::capabilities(),
             platform_dependent_math: self.options.platform_dependent_math(),
         };
         if !self.options.simplification() {

@@ -15,6 +15,7 @@ pub use codegen::compile_in_parallel;
 pub use compilation::{Compilation, Compiled, Planned};
 pub use dump::{Dump, describe_slices};
 pub use error::CompileError;
+pub use hlo_passes::Capabilities;
 pub use llvm_codegen::{CodegenLevel, llvm_version};
 pub use options::{CompileOptions, OptPreset, settings};
 pub use origins::Origins;

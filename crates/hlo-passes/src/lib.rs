@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod canonical;
+mod capabilities;
 mod emit;
 mod error;
 mod expand;
@@ -15,6 +16,7 @@ mod summary;
 use expand::{collectives, combiners, complex, composite, layouts, rng, sequential};
 use hlo_ir::{Computation, Instruction, Module};
 
+pub use capabilities::Capabilities;
 pub use error::PassError;
 pub use prune::run as prune;
 pub use summary::side_effects;
@@ -23,8 +25,7 @@ pub use summary::side_effects;
 pub struct PassOptions {
     /// Optimize and fuse a large computation that is called from many places once, and leave it as a call.
     pub flatten_after_fusion: bool,
-    /// The GPU backend splits long reductions itself, and has a tiled kernel for integer products.
-    pub is_for_gpu: bool,
+    pub target: Capabilities,
     /// A loop may add a sparse update in place, which can change the order of a sum and the sign of a zero.
     pub platform_dependent_math: bool,
 }

@@ -30,7 +30,7 @@ pub struct Product {
     pub rows: Vec<Axis>,
     pub columns: Vec<Axis>,
     pub depth: Vec<Axis>,
-    /// Fusion leaves these for the CPU only.
+    /// This is empty unless the backend's GEMM reads dynamic slices.
     pub starts: Vec<Start>,
     pub factors: [Factor; 2],
     pub sum_type: ElementType,

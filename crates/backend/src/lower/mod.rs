@@ -10,13 +10,13 @@ use std::rc::Rc;
 use buffer_plan::{Dataflow, Home, Placement, Region, Step, ValueId, Write};
 use bytes::Bytes;
 use cpu_runtime::program::{Allocation, Slice};
-use executable::{Platform, Signature};
+use executable::Signature;
 use hlo_ir::{Computation, ComputationId, InstrId, Instruction, Literal, Module, Op, Shape};
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-use crate::{CompileError, Origins};
+use crate::{Capabilities, CompileError, Origins};
 
 pub use contraction::{Factor, Product, Start};
 pub use fusion::{Launch, Part, Template, fusion_writes, updated_operand};
@@ -24,10 +24,11 @@ pub use library::LibraryCall;
 
 /// What a platform does with the instructions that compute.
 pub trait Backend {
-    const PLATFORM: Platform;
-
     /// What a step does, once its values have places.
     type Work;
+
+    /// What the passes may leave to this backend.
+    fn capabilities() -> Capabilities;
 
     /// Whether the value of an operand is needed. A fusion that nothing needs is left out.
     fn reads_operand(_: &Module, _: &Computation, _: &Instruction, _operand: usize) -> bool {

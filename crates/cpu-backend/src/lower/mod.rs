@@ -6,10 +6,10 @@ mod sort;
 
 use std::collections::hash_map::Entry;
 
+use backend::Capabilities;
 use backend::lower::{Backend, Site, Template, fusion_writes};
 use buffer_plan::Placement;
 use cpu_runtime::program::ThunkKind;
-use executable::Platform;
 use hlo_ir::{Computation, ComputationId, FusionKind, InstrId, Instruction, Module, Op};
 use kernel_ir::formula::{self, Layout};
 use rustc_hash::FxHashMap;
@@ -36,9 +36,11 @@ pub(crate) struct Lowerer {
 }
 
 impl Backend for Lowerer {
-    const PLATFORM: Platform = Platform::Cpu;
-
     type Work = Work;
+
+    fn capabilities() -> Capabilities {
+        Capabilities::default()
+    }
 
     fn reads_operand(module: &Module, computation: &Computation, instruction: &Instruction, operand: usize) -> bool {
         !sort::is_implied(module, computation, instruction, operand)

@@ -10,10 +10,10 @@ mod stages;
 use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
+use backend::Capabilities;
 use backend::lower::{Backend, LibraryCall, Part, Site, Template, fusion_writes};
 use backend::{CompileError, CompileOptions};
 use buffer_plan::{Placement, ValueId, Write};
-use executable::Platform;
 use gpu_runtime::program::{Callee, CustomCall, ThunkKind};
 use hlo_ir::{ComputationId, FusionKind, Op};
 use kernel_ir::formula::{self, Formula, Layout};
@@ -39,9 +39,18 @@ pub(crate) struct Lowerer<'o> {
 }
 
 impl Backend for Lowerer<'_> {
-    const PLATFORM: Platform = Platform::Gpu;
-
     type Work = Work;
+
+    fn capabilities() -> Capabilities {
+        Capabilities {
+            splits_long_reductions: true,
+            has_integer_gemm: true,
+            gemm_reads_dynamic_slices: false,
+            vectorizes_thin_products: false,
+            vectorizes_nested_reductions: false,
+            interleaves_concatenations: false,
+        }
+    }
 
     fn lower(&mut self, site: &mut Site<'_, Work>) -> Result<(), CompileError> {
         let callee = match &site.instruction.op {

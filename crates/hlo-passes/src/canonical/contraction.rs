@@ -15,7 +15,7 @@ const MIN_GEMM_FEATURES_PER_GROUP: usize = 4;
 
 /// Whether `op` is a dot or convolution for a tiled matrix product, rather than for a loop with a sum.
 pub(crate) fn runs_as_gemm(op: &Op, [lhs, rhs]: [&ArrayShape; 2], result: &ArrayShape, options: PassOptions) -> bool {
-    if !options.is_for_gpu && thin_products::is_thin(op, [lhs, rhs], result) {
+    if options.target.vectorizes_thin_products && thin_products::is_thin(op, [lhs, rhs], result) {
         return false;
     }
     let size_of = |dims: &[usize]| dims.iter().map(|&dim| rhs.dims()[dim]).product::<usize>();
@@ -33,7 +33,9 @@ pub(crate) fn runs_as_gemm(op: &Op, [lhs, rhs]: [&ArrayShape; 2], result: &Array
     };
     let is_large = matrix_size.saturating_mul(depth) >= MIN_GEMM_MULTIPLICATIONS;
     let has_kernel = result.element_type().is_float()
-        || (options.is_for_gpu && result.element_type().bits() >= 8 && result.element_type() != ElementType::Pred);
+        || (options.target.has_integer_gemm
+            && result.element_type().bits() >= 8
+            && result.element_type() != ElementType::Pred);
     has_kernel && matrix_size > 1 && depth > 1 && is_large
 }
 
@@ -55,7 +57,7 @@ pub(super) fn accumulated<'e>(
     // The GEMM widens 16-bit floats as it reads them. Fusion removes these conversions again in that case.
     let mut operands = operands.map(|operand| operand.convert(sum_type));
     let thin_depth = thin_products::depth_order(&op, operands.map(Node::array).each_ref(), result);
-    if let Some(depth) = thin_depth.filter(|_| !options.is_for_gpu) {
+    if let Some(depth) = thin_depth.filter(|_| options.target.vectorizes_thin_products) {
         operands[1] = thin_products::with_depth_last(&mut op, operands[1], &depth);
     }
     operands[0].emitter().push(op, &operands, result.with_element_type(sum_type)).convert(result_type)

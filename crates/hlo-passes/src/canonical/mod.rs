@@ -40,7 +40,7 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
             Op::Convolution(convolution) => {
                 Some(contraction::convolution(convolution, operands, instruction.array(), options))
             }
-            Op::Reduce { .. } if options.is_for_gpu => None,
+            Op::Reduce { .. } if options.target.splits_long_reductions => None,
             Op::Reduce { dimensions, combiner } => reduce::in_two_stages(operands, dimensions, *combiner),
             Op::ReduceWindow { window, combiner } => Some(window::reduce_window(operands, window, *combiner)),
             // The runtime takes a branch by its number, and true is 1.

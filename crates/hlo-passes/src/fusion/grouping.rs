@@ -158,7 +158,8 @@ impl Grouper<'_> {
         if is_concatenation {
             // Each piece gets loops of its own, unless the pieces are interleaved. Reading a piece as the start of the
             // whole prices it closely enough.
-            let shares_loops = !self.options.is_for_gpu && hlo_indexing::interleaves(computation, instruction);
+            let shares_loops =
+                self.options.target.interleaves_concatenations && hlo_indexing::interleaves(computation, instruction);
             for (number, &piece) in instruction.operands.iter().enumerate() {
                 let piece_dims = computation[piece].array().dims();
                 let within = position.iter().zip(piece_dims).map(|(index, &size)| match index.terms() {
@@ -286,7 +287,10 @@ impl Grouper<'_> {
         let is_whole_bytes = |&start: &InstrId| self.computation[start].array().element_type().bits() >= 8;
         // An integer is on its way to being a start itself.
         let is_factor = slice.array().element_type().is_float();
-        !self.options.is_for_gpu && stays_stored && is_factor && slice.operands[1..].iter().all(is_whole_bytes)
+        self.options.target.gemm_reads_dynamic_slices
+            && stays_stored
+            && is_factor
+            && slice.operands[1..].iter().all(is_whole_bytes)
     }
 
     fn is_computed_in_place(&self, id: InstrId, instruction: &Instruction, uses: &[Use]) -> bool {
@@ -397,8 +401,10 @@ impl Grouper<'_> {
             // Each task would repeat a reduction that is the same all over the result.
             let read = Loops::variables_of(&usage.position);
             let varies = result_variables.first().is_some_and(|&outermost| read.contains(outermost));
-            // On a GPU, one thread would run the whole of the inner one.
-            return is_row && varies && !self.options.is_for_gpu && elements >= MIN_PARALLEL_ROWS * MIN_PARALLEL_ROWS;
+            return is_row
+                && varies
+                && self.options.target.vectorizes_nested_reductions
+                && elements >= MIN_PARALLEL_ROWS * MIN_PARALLEL_ROWS;
         }
         rows == elements || (is_row && (rows >= MIN_PARALLEL_ROWS || elements < MIN_PARALLEL_ELEMENTS))
     }

@@ -1,0 +1,36 @@
+//! What a backend can do, as far as that changes the form in which the passes leave a module.
+
+/// The passes ask these questions of a target, and never which target it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// Whether the backend divides a long reduction among threads itself. Otherwise the `canonical` pass rewrites such
+    /// a reduction in two stages.
+    pub splits_long_reductions: bool,
+    /// Whether the GEMM multiplies integers of 8 bits or more. Otherwise integer products are fused as loops.
+    pub has_integer_gemm: bool,
+    /// Whether the GEMM can offset an operand by start indices that are known only at run time. Otherwise a
+    /// `dynamic-slice` is copied before it is multiplied.
+    pub gemm_reads_dynamic_slices: bool,
+    /// Whether a fused loop beats the GEMM on a product with very few columns, by vectorizing along the depth.
+    pub vectorizes_thin_products: bool,
+    /// Whether a reduction inside another reduction's loop is still vectorized. Otherwise one thread would run all of
+    /// the inner reduction serially, so its result is stored.
+    pub vectorizes_nested_reductions: bool,
+    /// Whether one loop writes all the pieces of a `concatenate` that interleaves them, so that the pieces can share
+    /// work. Otherwise each piece is a kernel of its own.
+    pub interleaves_concatenations: bool,
+}
+
+/// The capabilities of a target that runs vectorized loop nests on a few threads, as a CPU does.
+impl Default for Capabilities {
+    fn default() -> Self {
+        Self {
+            splits_long_reductions: false,
+            has_integer_gemm: false,
+            gemm_reads_dynamic_slices: true,
+            vectorizes_thin_products: true,
+            vectorizes_nested_reductions: true,
+            interleaves_concatenations: true,
+        }
+    }
+}
