@@ -34,6 +34,12 @@ enum Preset {
     FastCompile,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LoggedPass {
+    Fusion,
+    Simplify,
+}
+
 #[derive(Args, Default, PartialEq)]
 #[command(rename_all = "snake_case", next_help_heading = "Compiler")]
 pub(crate) struct CompilerFlags {
@@ -61,6 +67,9 @@ pub(crate) struct CompilerFlags {
     /// Writes the program after each stage of compilation into this folder
     #[arg(long, value_name = "DIR")]
     pub(crate) xla_dump_to: Option<PathBuf>,
+    /// Prints each decision of these passes, with its reason, on standard error
+    #[arg(long, value_name = "LIST", value_enum, value_delimiter = ',')]
+    log_passes: Vec<LoggedPass>,
     /// x86_64-unknown-linux-gnu or aarch64-unknown-linux-gnu [default: this machine's]
     #[arg(long, value_name = "TRIPLE")]
     target_triple: Option<String>,
@@ -93,6 +102,7 @@ impl CompilerFlags {
         preparation: &mut Preparation,
     ) -> Result<Compiled> {
         const DEFAULT_CACHE_BYTES: u64 = 4 << 30;
+        self.start_log();
         let compiled = if let Some(folder) = &self.cache_dir {
             // SAFETY: to name the folder on the command line is to trust it.
             let cache = unsafe { helio::Cache::open(folder, self.cache_max_bytes.unwrap_or(DEFAULT_CACHE_BYTES))? };
@@ -105,6 +115,23 @@ impl CompilerFlags {
         };
         preparation.stages.extend(compiled.stage_times());
         Ok(compiled)
+    }
+
+    #[cfg(feature = "compiler")]
+    fn start_log(&self) {
+        use tracing_subscriber::filter::{LevelFilter, Targets};
+        use tracing_subscriber::prelude::*;
+        if self.log_passes.is_empty() {
+            return;
+        }
+        let targets = self.log_passes.iter().map(|pass| match pass {
+            LoggedPass::Fusion => ("helio::fusion", LevelFilter::DEBUG),
+            LoggedPass::Simplify => ("helio::simplify", LevelFilter::DEBUG),
+        });
+        let lines = tracing_subscriber::fmt::layer().without_time().with_level(false).log_internal_errors(false);
+        let filter: Targets = targets.collect();
+        // This fails from the second file of a run on, when the same subscriber is already installed.
+        let _ = tracing_subscriber::registry().with(lines.with_writer(std::io::stderr)).with(filter).try_init();
     }
 
     #[cfg(feature = "compiler")]

@@ -158,6 +158,38 @@ fn diff_names_causes_and_kernels() {
 }
 
 #[test]
+fn the_passes_log_their_decisions_when_asked() {
+    let folder = Folder::with(
+        "add { a = f32[] parameter(0)  b = f32[] parameter(1)  r = add(a, b) }
+         ENTRY main { x = f32[64,1000] parameter(0)  zero = f32[] constant(0)  one = f32[64,1000] constant(1)
+           same = multiply(x, one)  e = exponential(same)  twin = exponential(x)  dead = tanh(x)
+           rows = reduce(e, zero), dimensions={1}, to_apply=add  b = f32[64,1000] broadcast(rows), dimensions={0}
+           y = divide(twin, b)  l = log(x)  columns = reduce(l, zero), dimensions={0}, to_apply=add
+           c = f32[64,1000] broadcast(columns), dimensions={1}  z = divide(l, c)  r = tuple(y, z) }",
+    );
+    let log = |flags: &str| {
+        let arguments = format!("compile --module_file=m.hlo --output_file=logged{flags}");
+        folder.helio(&arguments, 0, "executable fingerprint")
+    };
+    let both = log(" --log_passes=simplify,fusion");
+    for line in [
+        r#"simplify: rewritten instruction=same op="multiply" reason="an operand is the identity of the op""#,
+        r#"simplify: shared instruction=twin op="exponential" reason="an equal value has been computed already""#,
+        r#"simplify: removed instruction=dead reason="nothing uses it""#,
+        r#"fusion: inlined instruction=rows uses=1 trips=64 reason="its only user needs each total once""#,
+        r#"fusion: inlined instruction=e uses=2 trips=128000 reason="one kernel repeats it on a row that is still"#,
+        r#"fusion: stored instruction=columns uses=1 trips=64000 reason="the loops of its user would repeat the"#,
+        r#"fusion: stored instruction=l uses=2 trips=128000 reason="repeating it is more expensive than"#,
+        r#"fusion: not merged instruction=columns with=l reason="their loops differ""#,
+        r#"fusion: merged instruction=l with=y"#,
+    ] {
+        assert!(both.contains(line), "{line} is not in {both}");
+    }
+    assert_eq!(folder.read("logged"), folder.compile("quiet", ""));
+    assert!(!log(" --log_passes=fusion").contains("helio::simplify") && !log("").contains("reason="));
+}
+
+#[test]
 fn the_cache_says_why_it_misses_and_replaces_damage() {
     let folder = Folder::with(TWO_KERNELS);
     let run = |flags: &str, outcome| folder.helio(&format!("run m.hlo --cache_dir=c{flags}"), 0, outcome);

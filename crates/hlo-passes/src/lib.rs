@@ -8,6 +8,7 @@ mod emit;
 mod error;
 mod expand;
 mod fusion;
+mod log;
 mod node;
 mod prune;
 mod simplify;

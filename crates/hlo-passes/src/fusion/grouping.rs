@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::cost::{self, Recomputation, Role};
 use super::overwrites::{Overwrites, storage_of, update_targets};
 use crate::PassOptions;
+use crate::log::log_decision;
 
 /// LLVM's time grows faster than a kernel does, and the emitters recurse through one.
 pub(super) const MAX_GROUP_SIZE: usize = 320;
@@ -32,6 +33,8 @@ pub(super) const MIN_PARALLEL_ROWS: usize = 8;
 pub(super) const MIN_PARALLEL_ELEMENTS: usize = 1 << 14;
 /// How far to search the update of an in-place op for a read of the array being updated.
 const SELF_READ_SEARCH_LIMIT: usize = 256;
+
+const NEEDED_IN_MEMORY: &str = "it is a result, or another user needs it in memory";
 
 pub(super) struct Group {
     pub(super) root: InstrId,
@@ -58,6 +61,13 @@ struct Site {
 struct Use {
     site: Site,
     position: Position,
+}
+
+/// Whether a value is inlined into the loops that use it, with the reason for the log.
+#[derive(Clone, Copy)]
+enum Decision {
+    Inline(&'static str),
+    Store(&'static str),
 }
 
 struct Grouper<'c> {
@@ -111,8 +121,16 @@ impl Grouper<'_> {
         let gemms_inline = by_gemms.iter().all(|usage| self.gemm_reads_through(instruction, role, usage));
         self.must_store[id.index()] |= !gemms_inline;
         let is_early_read = role != Role::Opaque && self.outlives_its_operand(instruction, &by_loops);
-        let loops_inline =
-            by_loops.is_empty() || (!is_early_read && self.is_computed_in_place(id, instruction, &by_loops));
+        let in_loops = (!by_loops.is_empty()).then(|| match is_early_read {
+            true => Decision::Store("its operand is updated in place before its users run"),
+            false => self.decide(id, instruction, &by_loops),
+        });
+        let in_gemms = (!by_gemms.is_empty()).then_some(match gemms_inline {
+            true => Decision::Inline("the GEMM can read its operand directly"),
+            false => Decision::Store("a GEMM must read it from memory"),
+        });
+        self.log(id, [(in_gemms, &by_gemms), (in_loops, &by_loops)]);
+        let loops_inline = !matches!(in_loops, Some(Decision::Store(_)));
         self.must_store[id.index()] |= !loops_inline;
         for (uses, is_inlined) in [(by_gemms, gemms_inline), (by_loops, loops_inline)] {
             for Use { site, position } in uses {
@@ -130,6 +148,27 @@ impl Grouper<'_> {
             return self.start_group(id, instruction, role, is_early_read);
         }
         instruction.operands.iter().for_each(|operand| self.must_store[operand.index()] = true);
+    }
+
+    /// Logs the decisions for the GEMMs and for the loops that use a value. Ops that are never fused are left out.
+    fn log(&self, id: InstrId, decisions: [(Option<Decision>, &[Use]); 2]) {
+        if self.roles[id.index()] == Role::Opaque {
+            return;
+        }
+        let name = &self.computation[id].name;
+        if self.must_store[id.index()]
+            && decisions.iter().all(|(decision, _)| !matches!(decision, Some(Decision::Store(_))))
+        {
+            log_decision!("fusion", name, "stored", NEEDED_IN_MEMORY);
+        }
+        for (decision, uses) in decisions {
+            let (verb, reason) = match decision {
+                Some(Decision::Inline(reason)) => ("inlined", reason),
+                Some(Decision::Store(reason)) => ("stored", reason),
+                None => continue,
+            };
+            log_decision!("fusion", name, verb, reason, uses = uses.len(), trips = self.total_trips(uses));
+        }
     }
 
     fn start_group(&mut self, root: InstrId, instruction: &Instruction, role: Role, is_early_read: bool) {
@@ -293,51 +332,71 @@ impl Grouper<'_> {
             && slice.operands[1..].iter().all(is_whole_bytes)
     }
 
-    fn is_computed_in_place(&self, id: InstrId, instruction: &Instruction, uses: &[Use]) -> bool {
-        let role = self.roles[id.index()];
-        if matches!(role, Role::Opaque | Role::Root | Role::Gemm) {
-            return false;
-        }
-        if instruction.operands.is_empty() {
-            return true;
-        }
+    /// The grouping rule: whether to inline a value into all the loops that use it. The first case that applies wins.
+    fn decide(&self, id: InstrId, instruction: &Instruction, uses: &[Use]) -> Decision {
+        use Decision::{Inline, Store};
         let is_stored = self.must_store[id.index()];
-        if !is_splat(instruction) && uses.iter().any(|usage| !self.has_room(usage)) {
-            return false;
+        match self.roles[id.index()] {
+            Role::Opaque | Role::Root | Role::Gemm => Store("this op cannot be computed inside the loops of another"),
+            _ if instruction.operands.is_empty() => Inline("it has no operand to load"),
+            _ if !is_splat(instruction) && uses.iter().any(|usage| !self.has_room(usage)) => {
+                Store("a group that uses it has reached the limit on its size or its indices")
+            }
+            // Even if a reshape or a broadcast is stored too, reading its operand costs no more than reading the copy.
+            Role::View if !is_stored || matches!(instruction.op, Op::Reshape | Op::Broadcast { .. }) => {
+                Inline("it is only index arithmetic")
+            }
+            _ if is_stored => Store(NEEDED_IN_MEMORY),
+            Role::Reduction => match uses {
+                [only] if self.trips(only) > instruction.array().element_count() => {
+                    Store("the loops of its user would repeat the reduction")
+                }
+                [only] if self.suits_reduction(instruction, only) => Inline("its only user needs each total once"),
+                [_] => Store("the loops of its user would be too many, or no longer vectorized or parallel"),
+                _ => Store("each of its uses would repeat the reduction"),
+            },
+            Role::View | Role::Map => self.decide_by_cost(id, instruction, uses),
         }
-        if role == Role::View {
-            return !is_stored || matches!(instruction.op, Op::Reshape | Op::Broadcast { .. });
-        }
-        if is_stored {
-            return false;
-        }
-        let count = instruction.array().element_count();
-        let trips = |usage: &Use| self.trips(usage);
-        let total_trips = uses.iter().map(trips).fold(0, usize::saturating_add);
-        if role == Role::Reduction {
-            return uses.len() == 1 && total_trips <= count && self.suits_reduction(instruction, &uses[0]);
-        }
-        let Recomputation { cost, loaded_bytes } = self.recomputations[id.index()];
-        if uses.len() == 1 && total_trips <= count.max(NEGLIGIBLE_TRIPS) {
-            return true;
-        }
-        // A use that always reads the same piece computes only that piece, as a gather does with its stacked indices.
-        if let Op::Concatenate { dimension } = instruction.op
+    }
+
+    /// Weighs recomputing the elements of an elementwise op against storing and loading them.
+    fn decide_by_cost(&self, id: InstrId, instruction: &Instruction, uses: &[Use]) -> Decision {
+        let (count, total_trips) = (instruction.array().element_count(), self.total_trips(uses));
+        if uses.len() == 1 && total_trips <= count {
+            return Decision::Inline("its only user needs each element at most once");
+        } else if uses.len() == 1 && total_trips <= NEGLIGIBLE_TRIPS {
+            return Decision::Inline("it is too little work for a kernel of its own");
+        } else if let Op::Concatenate { dimension } = instruction.op
             && (NEGLIGIBLE_TRIPS..=count).contains(&total_trips)
             && uses.iter().all(|usage| usage.site == uses[0].site && usage.position[dimension].terms().is_empty())
         {
-            return true;
+            // A gather reads its stacked indices in this way.
+            return Decision::Inline("each use always reads the same piece, and computes only that piece");
+        } else if uses.len() > MAX_DUPLICATES {
+            return Decision::Store("it has too many uses to repeat it for each");
         }
-        // A window reads each element a few times, from the cache.
+        let Recomputation { cost, loaded_bytes } = self.recomputations[id.index()];
         let is_cheap = cost <= MAX_DUPLICATED_COST && loaded_bytes <= instruction.array().element_type().size_bytes();
+        // The cheapest ops may be repeated nine times, so that they can be inlined into a 3 by 3 window.
         let is_repeated_little = total_trips <= count.saturating_mul(if cost <= 2 { 9 } else { MAX_DUPLICATES });
-        let is_one_row = uses.iter().all(|usage| usage.site == uses[0].site && trips(usage) <= count)
+        let is_one_row = uses.iter().all(|usage| usage.site == uses[0].site && self.trips(usage) <= count)
             && uses.iter().any(|usage| self.is_inside_reduction(usage));
-        let is_disjoint = total_trips <= count && count > NEGLIGIBLE_TRIPS && cost <= 2 * MAX_DUPLICATED_COST;
-        uses.len() <= MAX_DUPLICATES
-            && ((is_cheap && is_repeated_little) || (is_one_row && cost <= MAX_ROW_RECOMPUTED_COST) || is_disjoint)
+        if is_cheap && is_repeated_little {
+            Decision::Inline("repeating it is no more expensive than storing and loading it")
+        } else if is_one_row && cost <= MAX_ROW_RECOMPUTED_COST {
+            Decision::Inline("one kernel repeats it on a row that is still in cache")
+        } else if total_trips <= count && count > NEGLIGIBLE_TRIPS && cost <= 2 * MAX_DUPLICATED_COST {
+            Decision::Inline("its uses together need no more elements than it has")
+        } else {
+            Decision::Store("repeating it is more expensive than storing and loading it")
+        }
     }
 
+    fn total_trips(&self, uses: &[Use]) -> usize {
+        uses.iter().map(|usage| self.trips(usage)).fold(0, usize::saturating_add)
+    }
+
+    /// The number of elements that inlining a value would compute for this use.
     fn trips(&self, usage: &Use) -> usize {
         let group = &self.groups[usage.site.group];
         let (trips, root) = (group.loops.trips(&usage.position), &self.computation[group.root]);

@@ -9,6 +9,7 @@ use super::grouping::{
     Group, MAX_GROUP_SIZE, MAX_GROUP_VARIABLES, MIN_PARALLEL_ELEMENTS, MIN_PARALLEL_ROWS, NEGLIGIBLE_TRIPS,
 };
 use super::overwrites::update_targets;
+use crate::log::log_decision;
 
 /// More streams than this defeat the hardware prefetchers and spill addresses from registers.
 const MAX_OUTPUTS: usize = 8;
@@ -92,27 +93,25 @@ pub(super) fn merge(
         }
         all.units[id.index()] = unit;
         for partner in partners {
-            all.try_merge(all.unit_of[partner.index()], all.unit_of[id.index()]);
+            all.try_merge(computation, all.unit_of[partner.index()], all.unit_of[id.index()]);
         }
     }
     all
 }
 
 impl Units {
-    fn try_merge(&mut self, first: usize, second: usize) {
-        let (Some(a), Some(b)) = (&self.units[first].nest, &self.units[second].nest) else { return };
-        let Some(nest) = joined(a, b).filter(|_| first != second) else { return };
-        let reads_in_step = |reader: usize, writer: usize| {
-            self.units[reader].inputs.iter().all(|(input, in_step)| *in_step || self.unit_of[input.index()] != writer)
-        };
-        let is_legal = self.units[first].roots.len() + self.units[second].roots.len() <= MAX_OUTPUTS
-            && reads_in_step(first, second)
-            && reads_in_step(second, first)
-            && !self.may_reach_indirectly(first, second)
-            && !self.may_reach_indirectly(second, first);
-        if !is_legal {
+    fn try_merge(&mut self, computation: &Computation, first: usize, second: usize) {
+        let (Some(a), Some(b), true) = (&self.units[first].nest, &self.units[second].nest, first != second) else {
             return;
-        }
+        };
+        let outcome = joined(a, b).and_then(|nest| self.check_merge(first, second).map(|()| nest));
+        let (verb, reason) = match outcome {
+            Ok(_) => ("merged", "they run the same loops over the same data"),
+            Err(reason) => ("not merged", reason),
+        };
+        let name = |unit: usize| &computation.instructions()[unit].name;
+        log_decision!("fusion", name(second), verb, reason, with = %name(first));
+        let Ok(nest) = outcome else { return };
         let absorbed = std::mem::take(&mut self.units[first]);
         absorbed.roots.iter().for_each(|root| self.unit_of[root.index()] = second);
         let unit = &mut self.units[second];
@@ -123,6 +122,22 @@ impl Units {
         unit.inputs.retain(|(input, _)| self.unit_of[input.index()] != second);
         unit.users.retain(|user| self.unit_of[user.index()] != second);
         unit.nest = Some(nest);
+    }
+
+    /// Fails with the reason why two units cannot be one fusion.
+    fn check_merge(&self, first: usize, second: usize) -> Result<(), &'static str> {
+        let reads_in_step = |reader: usize, writer: usize| {
+            self.units[reader].inputs.iter().all(|(input, in_step)| *in_step || self.unit_of[input.index()] != writer)
+        };
+        if self.units[first].roots.len() + self.units[second].roots.len() > MAX_OUTPUTS {
+            Err("the fusion would have too many outputs")
+        } else if !reads_in_step(first, second) || !reads_in_step(second, first) {
+            Err("one reads the other's result at a position that is not being written")
+        } else if self.may_reach_indirectly(first, second) || self.may_reach_indirectly(second, first) {
+            Err("a third step may have to run between them")
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether `to` may depend on `from` through some other unit, which would then have to run inside the merged one.
@@ -145,8 +160,8 @@ impl Units {
     }
 }
 
-/// The loops that serve both, if one's are the outer loops of the other's and nothing is lost by nesting them.
-fn joined(a: &Nest, b: &Nest) -> Option<Nest> {
+/// The loop nest that serves two fusions, or the reason why there is no good one.
+fn joined(a: &Nest, b: &Nest) -> Result<Nest, &'static str> {
     let (outer, whole) = if a.extents.len() <= b.extents.len() { (a, b) } else { (b, a) };
     let [rows, elements] = [outer, whole].map(|nest| nest.extents.iter().product::<usize>());
     let nests_well = rows == elements
@@ -160,6 +175,13 @@ fn joined(a: &Nest, b: &Nest) -> Option<Nest> {
         variable_count: a.variable_count + b.variable_count - outer.extents.len(),
         has_column_reduction: a.has_column_reduction || b.has_column_reduction,
     };
-    let fits = nest.size <= MAX_GROUP_SIZE && nest.variable_count <= MAX_GROUP_VARIABLES;
-    (whole.extents.starts_with(&outer.extents) && nests_well && fits).then_some(nest)
+    if !whole.extents.starts_with(&outer.extents) {
+        Err("their loops differ")
+    } else if !nests_well {
+        Err("nesting their loops would cost vectorization or parallelism")
+    } else if nest.size > MAX_GROUP_SIZE || nest.variable_count > MAX_GROUP_VARIABLES {
+        Err("the fusion would be too large")
+    } else {
+        Ok(nest)
+    }
 }

@@ -5,6 +5,7 @@ use hlo_ir::{BinaryOp, Computation, ComputationId, Direction, InstrId, Op, Opera
 use super::bounds::{self, Bounds};
 use super::graph::{Control, ScopeId};
 use super::import::{Importer, Value};
+use crate::log::log_decision;
 
 /// A short elementwise loop, such as the rounds of a random number generator, is unrolled so that it fuses into one
 /// pass over memory. The limits keep the result within what one kernel holds.
@@ -33,8 +34,16 @@ impl Importer<'_, '_> {
         };
         let trips = self.trip_count(condition, body, initial);
         if let Some(trips) = trips.filter(|&trips| trips <= MAX_UNROLLED_TRIPS).filter(is_worth_unrolling) {
+            let reason = if trips <= 1 { "it runs at most once" } else { "it is short, and fuses into one kernel" };
+            log_decision!("simplify", self.graph.origin.0, "unrolled", reason, trips);
             return (0..trips).fold(initial.clone(), |state, _| self.inline(body, &[state]));
         }
+        let reason = match trips {
+            None => "its trip count is unknown",
+            Some(trips) if trips > MAX_UNROLLED_TRIPS => "it has too many trips to unroll",
+            Some(_) => "unrolled, it would not fuse into one kernel",
+        };
+        log_decision!("simplify", self.graph.origin.0, "kept", reason, trips);
 
         let (counters, totals) = (self.counters(condition, body, initial, trips), self.totals_from_zero(body, initial));
         let initial = initial.leaves();
@@ -90,6 +99,7 @@ impl Importer<'_, '_> {
                 true => usize::try_from(known.integer(0)).unwrap_or(usize::MAX).min(branches.len() - 1),
                 false => usize::from(known.bits(0) == 0),
             };
+            log_decision!("simplify", self.graph.origin.0, "inlined", "its selector is a constant", branch = taken);
             return self.inline(&source[branches[taken]], &operands[taken + 1..][..1]);
         }
         let import_branch = |(&branch, operand): (&ComputationId, &Value)| {

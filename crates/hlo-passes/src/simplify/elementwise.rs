@@ -15,15 +15,25 @@ impl Graph {
         shape: &ArrayShape,
     ) -> Option<InstrId> {
         let simpler = match op {
-            Op::Convert | Op::BitcastConvert if self[operands[0]].array() == shape => Some(operands[0]),
-            Op::Select if operands[1] == operands[2] => Some(operands[1]),
-            Op::Select => self.as_uniform(operands[0]).map(|known| operands[if known.bits(0) == 0 { 2 } else { 1 }]),
-            Op::Compare { direction, .. } => self.decide_comparison(*direction, operands, shape),
-            Op::Binary(op) => (self.with_known_operand(*op, operands[0], operands[1], shape))
-                .or_else(|| self.with_early_terms_first(*op, operands, shape)),
+            Op::Convert | Op::BitcastConvert if self[operands[0]].array() == shape => {
+                self.rule(op, "the operand has that type already", |_| Some(operands[0]))
+            }
+            Op::Select if operands[1] == operands[2] => self.rule(op, "both choices are equal", |_| Some(operands[1])),
+            Op::Select => self.rule(op, "the predicate is a constant", |graph| {
+                graph.as_uniform(operands[0]).map(|known| operands[if known.bits(0) == 0 { 2 } else { 1 }])
+            }),
+            &Op::Compare { direction, .. } => self.rule(op, "the bounds of the operands decide it", |graph| {
+                graph.decide_comparison(direction, operands, shape)
+            }),
+            &Op::Binary(binary) => self.with_known_operand(binary, operands[0], operands[1], shape).or_else(|| {
+                self.rule(op, "the terms that change least often are combined first", |graph| {
+                    graph.with_early_terms_first(binary, operands, shape)
+                })
+            }),
             _ => None,
         };
-        simpler.or_else(|| self.before_broadcast(op, operands, shape))
+        let reason = "there are fewer elements to compute before the broadcast";
+        simpler.or_else(|| self.rule(op, reason, |graph| graph.before_broadcast(op, operands, shape)))
     }
 
     fn with_known_operand(&mut self, op: BinaryOp, lhs: InstrId, rhs: InstrId, shape: &ArrayShape) -> Option<InstrId> {
@@ -36,16 +46,16 @@ impl Graph {
         // for their extremes.
         let has_identity = commutes && (!element_type.is_float() || element_type.bits() >= 16);
         if has_identity && *known == hlo_indexing::identity_of(op, element_type) {
-            return Some(unknown);
+            return self.rule(&Op::Binary(op), "an operand is the identity of the op", |_| Some(unknown));
         }
         match (op, element_type.kind()) {
             (Subtract | ShiftLeft | ShiftRightLogical | ShiftRightArithmetic, _)
                 if known.bits(0) == 0 && element_type.bits() >= 16 =>
             {
-                Some(unknown)
+                self.rule(&Op::Binary(op), "the second operand is zero", |_| Some(unknown))
             }
             (Multiply | And, ElementKind::Pred | ElementKind::Signed | ElementKind::Unsigned) if known.bits(0) == 0 => {
-                Some(known_id)
+                self.rule(&Op::Binary(op), "an operand is an integer zero", |_| Some(known_id))
             }
             (Divide, ElementKind::Float) => {
                 let divisor = known.float(0);
@@ -54,6 +64,7 @@ impl Graph {
                 if !is_power_of_two || reciprocal.float(0) * divisor != 1.0 {
                     return None;
                 }
+                self.log("rewritten", &Op::Binary(op), "multiplying by the reciprocal of a power of two is exact");
                 let reciprocal = self.constant(reciprocal);
                 let reciprocal = self.splat(reciprocal, shape);
                 Some(self.add(Op::Binary(Multiply), &[unknown, reciprocal], shape.clone()))

@@ -7,6 +7,7 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::graph::{Control, Graph, OUTERMOST, ScopeId};
+use crate::log::log_decision;
 
 /// How many views deep a value is recomputed inside a loop or branch, rather than stored outside it.
 const MAX_RECOMPUTED_DEPTH: usize = 6;
@@ -19,8 +20,13 @@ pub(super) fn export(
 ) -> Computation {
     let (is_live, live_results) = liveness(graph, root);
     let mut members = vec![Vec::new(); graph.scopes.len()];
-    for index in (0..graph.nodes.len()).filter(|&index| is_live[index]) {
-        members[graph.scope_of[index]].push(InstrId::new(index));
+    for (index, node) in graph.nodes.iter().enumerate() {
+        if is_live[index] {
+            members[graph.scope_of[index]].push(InstrId::new(index));
+        } else if !node.operands.is_empty() {
+            // A loop is a placeholder op in the graph, so the op's name is left out.
+            log_decision!("simplify", node.name, "removed", "nothing uses it");
+        }
     }
     let mut exporter =
         Exporter { graph, members: &members, live_results, computations, local: vec![root; graph.nodes.len()] };

@@ -8,6 +8,7 @@ use hlo_ir::{Annotations, ArrayShape, InstrId, Instruction, Literal, Op, Operand
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::bounds::Bounds;
+use crate::log::log_decision;
 
 pub(super) type ScopeId = usize;
 
@@ -78,6 +79,21 @@ impl Graph {
         }
     }
 
+    /// Logs a decision about `op`, which is, or was made for, the instruction that is being imported.
+    pub(super) fn log(&self, decision: &str, op: &Op, reason: &'static str) {
+        log_decision!("simplify", self.origin.0, decision, reason, op = op.name());
+    }
+
+    /// Tries a rewrite of `op`, and logs the reason if it applies.
+    pub(super) fn rule(
+        &mut self,
+        op: &Op,
+        reason: &'static str,
+        rewrite: impl FnOnce(&mut Self) -> Option<InstrId>,
+    ) -> Option<InstrId> {
+        rewrite(self).inspect(|_| self.log("rewritten", op, reason))
+    }
+
     fn current_scope(&self) -> ScopeId {
         *self.open_scopes.last().expect("the outermost scope stays open")
     }
@@ -130,10 +146,17 @@ impl Graph {
             let (node, scope) = (&self[known], self.scope_of[known.index()]);
             let is_visible = self.open_scopes.get(self.scopes[scope].depth) == Some(&scope);
             if is_visible && node.op == op && node.operands == operands && node.shape == shape {
+                if !operands.is_empty() {
+                    self.log("shared", &op, "an equal value has been computed already");
+                }
                 return known;
             }
         }
-        let id = self.add_in(self.scope_for(&operands), op, operands, shape);
+        let scope = self.scope_for(&operands);
+        if scope != self.current_scope() && !operands.is_empty() {
+            self.log("hoisted", &op, "no operand changes in the loop");
+        }
+        let id = self.add_in(scope, op, operands, shape);
         self.by_hash.insert(hash, id);
         if let Some(bounds) = self.derive_bounds(id) {
             self.set_bounds(id, bounds);
@@ -144,6 +167,7 @@ impl Graph {
     /// Adds an array in the simplest form that the rules find.
     pub(super) fn add(&mut self, op: Op, operands: &[InstrId], shape: ArrayShape) -> InstrId {
         if shape.element_count() == 0 {
+            self.log("rewritten", &op, "an empty array is a constant");
             return self.constant(Literal::from_bytes(&shape, Vec::new()).expect("the shape is empty"));
         }
         let simpler = match &op {
@@ -152,7 +176,7 @@ impl Graph {
             op => self.simplify_movement(op, operands, &shape),
         };
         simpler
-            .or_else(|| self.fold(&op, operands, &shape))
+            .or_else(|| self.rule(&op, "all its operands are constants", |graph| graph.fold(&op, operands, &shape)))
             .unwrap_or_else(|| self.add_shared(op, operands.into(), shape.into()))
     }
 

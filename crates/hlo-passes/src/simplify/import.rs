@@ -129,8 +129,18 @@ impl<'s, 'm> Importer<'s, 'm> {
         let source = self.simplifier.source;
         match &instruction.op {
             Op::Tuple => Value::Tuple(operands.into()),
-            Op::Call { to_apply } if self.stays_a_call(*to_apply) => self.operation(instruction, operands),
-            Op::Call { to_apply: callee } | Op::Fusion { calls: callee, .. } => self.inline(&source[*callee], operands),
+            Op::Call { to_apply } if self.stays_a_call(*to_apply) => {
+                self.graph.log("kept", &instruction.op, "a large callee with several callers is optimized only once");
+                self.operation(instruction, operands)
+            }
+            Op::Call { to_apply: callee } | Op::Fusion { calls: callee, .. } => {
+                self.graph.log(
+                    "inlined",
+                    &instruction.op,
+                    "its ops can then be simplified and fused with the caller's",
+                );
+                self.inline(&source[*callee], operands)
+            }
             Op::CopyStart => self.started(instruction, [operands[0].clone(), operands[0].clone()]),
             Op::AsyncStart { calls } => {
                 let result = self.inline(&source[*calls], operands);
@@ -173,6 +183,7 @@ impl<'s, 'm> Importer<'s, 'm> {
         let operands: Operands = operands.iter().map(|operand| self.pack(operand)).collect();
         let (mut op, shape) = (instruction.op.clone(), without_layouts(&instruction.shape));
         if let Some(leaves) = self.with_nothing_to_combine(&op, &operands, &shape) {
+            self.graph.log("rewritten", &op, "there are no elements to combine");
             return Value::from_leaves(&shape, &mut leaves.into_iter());
         }
         let is_call = matches!(op, Op::Call { .. });
@@ -185,7 +196,14 @@ impl<'s, 'm> Importer<'s, 'm> {
                 self.graph.pinned.push(node);
                 node
             }
-            Shape::Array(array) if let Some(update) = self.as_partial_update(&op, &operands, &array) => update,
+            Shape::Array(array) if let Some(update) = self.as_partial_update(&op, &operands, &array) => {
+                self.graph.log(
+                    "rewritten",
+                    &op,
+                    "it changes only a small part of an array, which can be done in place",
+                );
+                update
+            }
             Shape::Array(array) => self.graph.add(op, &operands, array),
             shape => self.graph.add_shared(op, operands, shape),
         };

@@ -9,48 +9,76 @@ const MAX_SEARCHED_PIECES: usize = 256;
 
 impl Graph {
     pub(super) fn simplify_movement(&mut self, op: &Op, operands: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
+        const CHANGES_NOTHING: &str = "it changes nothing";
+        const EMPTY_OPERAND: &str = "an operand is empty";
+        const UNSIGNED_STARTS: &str = "no start index can be negative";
         if let Op::Iota { dimension } = op {
-            return (shape.dims()[*dimension] == 1).then(|| self.zeros(shape));
+            return self.rule(op, "it counts only to zero", |graph| {
+                (shape.dims()[*dimension] == 1).then(|| graph.zeros(shape))
+            });
         }
         let &first = operands.first()?;
         let keeps_shape = self[first].shape.as_array() == Some(shape);
         let is_empty = |operand: &InstrId| self[*operand].array().element_count() == 0;
-        if only_selects(op)
-            && let Some(scalar) = self.as_splat(first)
-        {
-            return Some(self.splat(scalar, shape));
-        }
-        match op {
-            Op::Reshape | Op::Bitcast | Op::Slice(_) | Op::DynamicSlice if keeps_shape => Some(first),
-            Op::Reshape => self.simplify_reshape(first, shape),
+        let (simpler, reason) = match op {
+            _ if only_selects(op)
+                && let Some(scalar) = self.as_splat(first) =>
+            {
+                // A broadcast of a scalar is in its simplest form already, so it is not logged as a rewrite.
+                if scalar == first && matches!(op, Op::Broadcast { .. }) {
+                    return Some(self.splat(scalar, shape));
+                }
+                (Some(self.splat(scalar, shape)), "all elements of the operand are equal")
+            }
+            Op::Reshape | Op::Bitcast | Op::Slice(_) | Op::DynamicSlice if keeps_shape => {
+                (Some(first), CHANGES_NOTHING)
+            }
+            Op::Reshape => (self.simplify_reshape(first, shape), "it merges with the reshape or broadcast before it"),
             Op::Bitcast if self[first].array().element_type() == shape.element_type() => {
-                Some(self.reshape(first, shape.dims()))
+                (Some(self.reshape(first, shape.dims())), "it is only a reshape")
             }
             Op::Bitcast if self[first].op == Op::Bitcast => {
-                Some(self.add(Op::Bitcast, &[self[first].operands[0]], shape.clone()))
+                (Some(self.add(Op::Bitcast, &[self[first].operands[0]], shape.clone())), "it follows another bitcast")
             }
-            Op::Broadcast { dimensions } => self.simplify_broadcast(first, dimensions, shape),
-            Op::Transpose { permutation } => self.simplify_transpose(first, permutation, shape),
-            Op::Reverse { dimensions } => dimensions.iter().all(|&dim| shape.dims()[dim] == 1).then_some(first),
-            Op::Slice(slice) => self.simplify_slice(first, slice, shape),
-            Op::DynamicSlice => self
-                .with_known_starts(first, &operands[1..], shape)
-                .or_else(|| self.with_unsigned_starts(op, operands, shape)),
-            Op::DynamicUpdateSlice if is_empty(&operands[1]) => Some(first),
-            Op::DynamicUpdateSlice if self[operands[1]].array() == shape => Some(operands[1]),
-            Op::DynamicUpdateSlice => self.with_unsigned_starts(op, operands, shape),
-            Op::Pad(_) if is_empty(&first) => Some(self.splat(operands[1], shape)),
-            Op::Pad(padding) => padding.iter().all(|dim| *dim == PadDim::default()).then_some(first),
-            Op::Concatenate { .. } if operands.len() == 1 => Some(first),
+            Op::Broadcast { dimensions } => {
+                (self.simplify_broadcast(first, dimensions, shape), "equal broadcasts must have one canonical form")
+            }
+            Op::Transpose { permutation } => {
+                (self.simplify_transpose(first, permutation, shape), "a reshape, or the op before it, can do its work")
+            }
+            Op::Reverse { dimensions } => {
+                (dimensions.iter().all(|&dim| shape.dims()[dim] == 1).then_some(first), CHANGES_NOTHING)
+            }
+            Op::Slice(slice) => (
+                self.simplify_slice(first, slice, shape),
+                "it can read the source of the slice or concatenate before it",
+            ),
+            Op::DynamicSlice => match self.with_known_starts(first, &operands[1..], shape) {
+                None => (self.with_unsigned_starts(op, operands, shape), UNSIGNED_STARTS),
+                slice => (slice, "the start indices are constants"),
+            },
+            Op::DynamicUpdateSlice if is_empty(&operands[1]) => (Some(first), EMPTY_OPERAND),
+            Op::DynamicUpdateSlice if self[operands[1]].array() == shape => {
+                (Some(operands[1]), "the update replaces the whole array")
+            }
+            Op::DynamicUpdateSlice => (self.with_unsigned_starts(op, operands, shape), UNSIGNED_STARTS),
+            Op::Pad(_) if is_empty(&first) => (Some(self.splat(operands[1], shape)), EMPTY_OPERAND),
+            Op::Pad(padding) => (padding.iter().all(|dim| *dim == PadDim::default()).then_some(first), CHANGES_NOTHING),
+            Op::Concatenate { .. } if operands.len() == 1 => (Some(first), CHANGES_NOTHING),
             Op::Concatenate { .. } if operands.iter().any(is_empty) => {
                 let pieces: Operands = operands.iter().copied().filter(|piece| !is_empty(piece)).collect();
-                Some(self.add(op.clone(), &pieces, shape.clone()))
+                (Some(self.add(op.clone(), &pieces, shape.clone())), EMPTY_OPERAND)
             }
-            Op::Dot(_) | Op::Convolution(_) if operands.iter().any(is_empty) => Some(self.zeros(shape)),
-            Op::Dot(dot) => self.with_long_rows(dot, operands, shape),
-            Op::Gather(_) | Op::Fft { .. } if is_empty(&first) => Some(self.zeros(shape)),
-            _ => None,
-        }
+            Op::Dot(_) | Op::Convolution(_) if operands.iter().any(is_empty) => {
+                (Some(self.zeros(shape)), EMPTY_OPERAND)
+            }
+            Op::Dot(dot) => {
+                (self.with_long_rows(dot, operands, shape), "a loop reads its tall matrix faster when it is transposed")
+            }
+            Op::Gather(_) | Op::Fft { .. } if is_empty(&first) => (Some(self.zeros(shape)), EMPTY_OPERAND),
+            _ => return None,
+        };
+        self.rule(op, reason, |_| simpler)
     }
 
     pub(super) fn zeros(&mut self, shape: &ArrayShape) -> InstrId {

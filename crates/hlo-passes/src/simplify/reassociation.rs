@@ -73,6 +73,7 @@ impl Graph {
         }
         let origin = (self[next].name.clone(), self[next].annotations.clone());
         let outer_origin = std::mem::replace(&mut self.origin, origin);
+        self.log("rewritten", &Op::Binary(last_op), "combining the running total last shortens each iteration");
         let mut combine = |(lhs, lhs_is_subtracted): Term, (rhs, rhs_is_subtracted): Term| {
             let op = if lhs_is_subtracted == rhs_is_subtracted { op } else { BinaryOp::Subtract };
             (self.add(Op::Binary(op), &[lhs, rhs], shape.clone()), lhs_is_subtracted)
