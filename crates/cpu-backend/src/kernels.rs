@@ -1,4 +1,4 @@
-//! The distinct formulas of a module, and the distinct functions that are compiled for them.
+//! Deduplicates a module's kernels. Equal formulas are planned once, and equal functions are compiled once.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use kernel_ir::formula::Formula;
 use kernel_ir::{Arithmetic, Builder, Function, Memory, Pointer};
 use rustc_hash::FxBuildHasher;
 
-use crate::kernel::{self, Calling, Plan, Vectors};
+use crate::kernel::{self, Calling, LoopPlan, Vectors};
 use crate::levels::Cost;
 use crate::lower::Launch;
 use crate::target::Target;
@@ -19,7 +19,7 @@ use crate::{CodegenLevel, CompileOptions};
 pub(crate) struct FormulaId(usize);
 
 struct Entry {
-    plan: Plan,
+    plan: LoopPlan,
     launch_count: usize,
     function: Option<usize>,
 }
@@ -58,7 +58,7 @@ impl Kernels {
         if let Some(known) = self.formulas.get_index_of(&key) {
             return FormulaId(known);
         }
-        let plan = Plan::new(&key.0, calling, self.vectors);
+        let plan = LoopPlan::new(&key.0, calling, self.vectors);
         if self.vectors.interleaves
             && let Some(unrolled) = kernel::register_blocking::unrolled(&key.0, &plan)
         {
@@ -79,7 +79,7 @@ impl Kernels {
         &self.formulas.get_index(id.0).expect("the id came from this table").0.0
     }
 
-    pub(crate) fn plan(&self, id: FormulaId) -> &Plan {
+    pub(crate) fn plan(&self, id: FormulaId) -> &LoopPlan {
         &self.formulas[id.0].plan
     }
 
@@ -91,11 +91,12 @@ impl Kernels {
         kernel::emit(builder, self.formula(id), self.plan(id), self.vectors, pointers);
     }
 
-    /// Returns the number of the kernel.
+    /// Adds a function unless an equal one is known, and returns its number as a kernel.
     pub(crate) fn add_function(&mut self, function: Function, cost: Cost) -> usize {
         let entry = self.functions.entry(function);
         let kernel = entry.index();
-        // Kernels that are told their range of work can be the same for different amounts of it.
+        // A kernel gets its range of work as an argument, so formulas of different sizes can give equal functions. The
+        // largest of them decides the penalty.
         entry.and_modify(|known| known.o0_penalty = known.o0_penalty.max(cost.o0_penalty)).or_insert(cost);
         kernel
     }

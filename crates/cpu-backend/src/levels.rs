@@ -1,13 +1,18 @@
-//! Spends LLVM's effort where the run time is: kernels that would lose almost none of it are compiled at O0.
+//! Chooses LLVM's optimization level for each kernel.
+//!
+//! O0 compiles much faster than the other levels, but gives slower code. So each kernel gets a penalty, the run time
+//! that O0 is estimated to add. Kernels are then given O0, smallest penalty first, until their penalties add up to the
+//! share of the module's run time that the preset allows. With a share of 1%, a kernel that computes a few scalars gets
+//! O0 if the module also has a large matrix product.
 
 use cpu_runtime::program::{Axis, SortOrder, Thunk, ThunkKind};
 use llvm_codegen::CodegenLevel;
 
 use crate::CompileOptions;
-use crate::kernel::Plan;
+use crate::kernel::LoopPlan;
 use crate::kernels::Kernels;
 
-/// The trip count that every loop is priced at. It is high so that work in loops is rarely thought negligible.
+/// The trip count that is assumed for every loop. It is high, so that a kernel in a loop is rarely thought negligible.
 pub(crate) const ASSUMED_TRIPS: f64 = 10_000.0;
 /// The multiply-adds that the GEMM does in the time of one of a kernel's vector instructions.
 const GEMM_SPEED: f64 = 16.0;
@@ -16,7 +21,7 @@ const GEMM_SPEED: f64 = 16.0;
 /// is several times the work of a short loop, and little beside a long chain of vector arithmetic.
 const O0_COST_PER_STEP: f64 = 10.0;
 
-/// In roughly vector instructions, for one call of a kernel.
+/// The estimated cost of one call of a kernel, in vector instructions.
 #[derive(Clone, Copy)]
 pub(crate) struct Cost {
     /// The work, if each `while` in it runs once.
@@ -26,7 +31,7 @@ pub(crate) struct Cost {
 }
 
 impl Cost {
-    pub(crate) fn of(plan: &Plan) -> Self {
+    pub(crate) fn of(plan: &LoopPlan) -> Self {
         Self { work: plan.cost, o0_penalty: plan.steps * O0_COST_PER_STEP }
     }
 }
@@ -52,7 +57,7 @@ pub(crate) fn choose(thunks: &[Thunk], kernels: &Kernels, options: &CompileOptio
 
 struct Tally<'c> {
     costs: &'c [Cost],
-    /// What O0 would add to each kernel in all.
+    /// For each kernel, the time that O0 would add over all its calls.
     penalties: Vec<f64>,
     /// The work of running every thunk once.
     certain: f64,

@@ -1,4 +1,8 @@
-//! The CPU compiler: from a verified module to a program as plain data. It runs nothing.
+//! The CPU compiler, which turns a verified module into a program of plain data. It runs nothing.
+//!
+//! After the passes, `lower` turns each fusion into a formula, and each other instruction into a call of a routine of
+//! the runtime. The buffer plan gives every value its memory. `thunks` then lists the program's thunks, `kernel`
+//! vectorizes each distinct formula, and LLVM compiles the results to object code.
 
 #![forbid(unsafe_code)]
 

@@ -3,9 +3,9 @@
 use executable::{ResolvedTarget, TargetError, TargetMachineOptions};
 
 pub(crate) struct Target {
-    /// What LLVM is told.
+    /// The target as it is passed to LLVM.
     pub(crate) options: TargetMachineOptions,
-    /// What the executable records.
+    /// The target as it is recorded in the executable.
     pub(crate) named: TargetMachineOptions,
 }
 

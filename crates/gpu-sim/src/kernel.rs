@@ -45,7 +45,7 @@ pub(crate) struct Kernel {
     pub row_count: usize,
     pub presets: Vec<(RowId, Preset)>,
     /// The last one is an unguarded exit.
-    pub steps: Vec<Step>,
+    pub steps: Vec<MicroOp>,
 }
 
 /// An array in shared or local memory.
@@ -77,7 +77,7 @@ pub(crate) enum Preset {
 }
 
 /// An instruction, or a part of one that has several results.
-pub(crate) struct Step {
+pub(crate) struct MicroOp {
     pub action: Action,
     /// A predicate, and whether it is negated.
     pub guard: Option<(RowId, bool)>,

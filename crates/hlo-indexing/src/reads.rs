@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use crate::{Index, Position, linearize};
 
 /// A start index that is known only at run time: an element of an operand, to be clamped to `0..=max`.
-pub struct Start {
+pub struct RuntimeStart {
     pub operand: InstrId,
     pub position: Position,
     pub max: i64,
@@ -64,7 +64,7 @@ pub fn reads(
     instruction: &Instruction,
     position: &Position,
     reduced: &[Index],
-    start: &mut impl FnMut(Start) -> Index,
+    start: &mut impl FnMut(RuntimeStart) -> Index,
 ) -> SmallVec<[(InstrId, Position); 3]> {
     let operands = &instruction.operands;
     let dims = |operand: usize| computation[operands[operand]].array().dims();
@@ -136,7 +136,7 @@ pub fn update_target(
     computation: &Computation,
     instruction: &Instruction,
     position: &Position,
-    start: &mut impl FnMut(Start) -> Index,
+    start: &mut impl FnMut(RuntimeStart) -> Index,
 ) -> Position {
     let operands = &instruction.operands;
     let dims = |operand: usize| computation[operands[operand]].array().dims();
@@ -215,11 +215,11 @@ fn offset_by_starts(
     slice_dims: &[usize],
     dims: &[usize],
     starts: &[InstrId],
-    start: &mut impl FnMut(Start) -> Index,
+    start: &mut impl FnMut(RuntimeStart) -> Index,
 ) -> Position {
     let offset = |(dim, index): (usize, &Index)| {
         let max = (dims[dim] - slice_dims[dim]) as i64;
-        index.clone() + start(Start { operand: starts[dim], position: Position::from([]), max })
+        index.clone() + start(RuntimeStart { operand: starts[dim], position: Position::from([]), max })
     };
     position.iter().enumerate().map(offset).collect()
 }
@@ -229,7 +229,7 @@ fn gathered(
     position: &[Index],
     dims: &[usize],
     (indices, indices_rank): (InstrId, usize),
-    start: &mut impl FnMut(Start) -> Index,
+    start: &mut impl FnMut(RuntimeStart) -> Index,
 ) -> Position {
     let batch_dims = (0..position.len()).filter(|dim| !gather.offset_dims.contains(dim));
     let batch: Vec<Index> = batch_dims.map(|dim| position[dim].clone()).collect();
@@ -247,7 +247,7 @@ fn gathered(
             return within_slice;
         };
         let max = (dims[dim] - gather.slice_sizes[dim].max(1)) as i64;
-        within_slice + start(Start { operand: indices, position: indices_position(component), max })
+        within_slice + start(RuntimeStart { operand: indices, position: indices_position(component), max })
     };
     (0..dims.len()).map(index_of).collect()
 }

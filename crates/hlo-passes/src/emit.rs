@@ -18,10 +18,11 @@ pub(crate) struct Emitter<'m> {
     origin: RefCell<(Arc<str>, Option<Arc<Annotations>>)>,
 }
 
-/// Rebuilds `module`, replacing each instruction for which `rule` returns a node of the same shape.
+/// Rebuilds `module`. Each instruction that `applies` selects is passed to `rule`, which may emit a replacement of the
+/// same shape.
 ///
-/// The instruction that `rule` sees calls computations that have been rebuilt already. What `rule` emits is not
-/// visited again. A module in which nothing `applies` is returned at no cost.
+/// An instruction's callees are rebuilt before the instruction is. The instructions that `rule` emits are not passed to
+/// `rule` again. If `applies` selects nothing, the module is returned without being copied.
 pub(crate) fn rewrite(
     module: hlo_ir::Module,
     applies: impl Fn(&Instruction, &Computation) -> bool,
@@ -85,7 +86,7 @@ impl<'m> Emitter<'m> {
         ComputationId::new(computations.len() - 1)
     }
 
-    /// Names the instructions that follow after `instruction`.
+    /// Gives the name and annotations of `instruction` to the instructions that are emitted from now on.
     pub(crate) fn set_origin(&self, instruction: &Instruction) {
         self.origin.replace((instruction.name.clone(), instruction.annotations.clone()));
     }

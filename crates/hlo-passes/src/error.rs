@@ -14,7 +14,8 @@ pub enum PassError {
 }
 
 impl PassError {
-    /// Whether the module is wrong for its devices, rather than beyond the passes.
+    /// Whether the module does not fit its counts of devices, as opposed to using something that the passes do not
+    /// support.
     pub fn is_about_devices(&self) -> bool {
         matches!(self, Self::Devices(_))
     }

@@ -1,4 +1,7 @@
-//! HLO to HLO: from any verified module to fusions, library calls and control flow. This crate emits no code.
+//! Rewrites any verified module into one that consists of fusions, library calls and control flow.
+//!
+//! Each pass takes HLO and returns HLO, and [`PIPELINE`] lists them. This crate emits no code, and knows a target only
+//! by its [`Capabilities`].
 
 #![forbid(unsafe_code)]
 
@@ -24,10 +27,10 @@ pub use summary::side_effects;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PassOptions {
-    /// Optimize and fuse a large computation that is called from many places once, and leave it as a call.
+    /// Whether a large computation with many callers stays a call, so that it is optimized and fused only once.
     pub flatten_after_fusion: bool,
     pub target: Capabilities,
-    /// A loop may add a sparse update in place, which can change the order of a sum and the sign of a zero.
+    /// Whether a loop may add a sparse update in place, which can change the order of a sum and the sign of a zero.
     pub platform_dependent_math: bool,
 }
 
@@ -52,7 +55,7 @@ pub const PIPELINE: &[Pass] = &[
     ("fusion", |module, options| Ok(fusion::run(module, options))),
 ];
 
-/// Runs an expander and cleans up after it, if it applies to any instruction.
+/// Runs an expander and simplifies its output, but only if the expander applies to some instruction.
 fn then_simplify(
     module: Module,
     options: PassOptions,

@@ -8,12 +8,13 @@ pub(crate) struct Summary {
     /// The number of instructions once everything that it calls is inlined.
     pub(crate) inlined_size: usize,
     pub(crate) call_sites: usize,
-    /// Whether all its work could fuse into one loop.
+    /// Whether all the computation's work could be fused into one loop.
     pub(crate) is_elementwise: bool,
     pub(crate) has_side_effect: bool,
 }
 
-/// Whether two runs of `op` on the same operands must stay two, apart from what it calls.
+/// Whether `op` itself has a side effect, so that it must not be dropped, shared or moved. Its callees are not
+/// examined.
 pub(crate) fn has_side_effect(op: &Op) -> bool {
     // Devices may take different branches, so one that drops, shares or moves a collective may leave another waiting.
     matches!(op, Op::CustomCall(call) if call.has_side_effect) || matches!(op, Op::Collective(_))

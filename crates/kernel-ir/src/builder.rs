@@ -9,13 +9,14 @@ use crate::{Access, Bound, Cast, Coordinate, Function, Inst, Memory, Pointer, Sc
 /// What the arithmetic of a kernel may assume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Arithmetic {
-    /// [`Value::mul_add`] rounds once. Otherwise it rounds twice, which gives the same bits on every target.
+    /// Whether [`Value::mul_add`] rounds once. Otherwise it rounds twice, which gives the same bits on every target.
     pub fuse_multiply_add: bool,
-    /// Results of narrow float types may stay unrounded in `f32`.
+    /// Whether results of narrow float types may stay unrounded in `f32`.
     pub excess_precision: bool,
-    /// The target converts between `f16` and `f32` in hardware.
+    /// Whether the target converts between `f16` and `f32` in hardware.
     pub half_conversions: bool,
-    /// The runtime provides [`Library`](crate::Library) and the remainder of floats. Otherwise they are written out.
+    /// Whether the runtime provides the [`Library`](crate::Library) functions and the remainder of floats. Otherwise
+    /// they are computed inline.
     pub has_library: bool,
 }
 
@@ -88,7 +89,7 @@ impl Builder {
         self.pure(Inst::Coordinate(coordinate), Type { scalar: Scalar::I32, lanes: 1 })
     }
 
-    /// The scalar `value` of the thread of this warp whose number differs in `bits`.
+    /// The scalar `value` as held by the thread of this warp whose number is this thread's XOR `bits`.
     pub fn exchange<'b>(&'b self, value: Value<'b>, bits: u32) -> Value<'b> {
         let word = |value: Value<'b>| {
             let word = value.cast(Cast::Unsigned, Scalar::I32);

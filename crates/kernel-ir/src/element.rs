@@ -1,6 +1,8 @@
-//! A value of an HLO element type, in whichever form it arose.
+//! A value of an HLO element type, in either its stored form or its register form.
 //!
-//! Data that is only moved stays in its stored form, which is faster for narrow floats and keeps every bit of a NaN.
+//! The two differ for narrow types: a `bf16` is 16 bits in memory, but an `f32` in a register. A value is converted
+//! only when the other form is needed. So data that is only moved stays in its stored form, which is faster and keeps
+//! every bit of a NaN.
 
 use hlo_ir::{BinaryOp, ElementType, Op, UnaryOp};
 

@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-/// Integers have no sign; their operations do.
+/// The type of one lane. As in LLVM, an integer type is neither signed nor unsigned; the operations on it are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scalar {
     Bool,
@@ -62,9 +62,9 @@ impl ValueId {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unary {
-    /// Of an integer or a float.
+    /// Negates an integer or a float.
     Negate,
-    /// Of a signed integer (the minimum stays itself) or a float.
+    /// The magnitude of a float or a signed integer. The most negative integer stays as it is.
     Abs,
     Sqrt,
     Floor,
@@ -81,10 +81,10 @@ pub enum Binary {
     Add,
     Subtract,
     Multiply,
-    /// Of floats or signed integers. An integer division by zero, or one that overflows, is undefined.
+    /// Divides floats or signed integers. An integer division by zero, or one that overflows, is undefined.
     Divide,
     DivideUnsigned,
-    /// Of floats (`fmod`) or signed integers, undefined where `Divide` is.
+    /// The remainder of floats (`fmod`) or signed integers. It is undefined where `Divide` is.
     Remainder,
     RemainderUnsigned,
     And,
@@ -94,7 +94,7 @@ pub enum Binary {
     ShiftLeft,
     ShiftRight,
     ShiftRightUnsigned,
-    /// Of signed integers, or of floats, where NaN wins and -0 is below +0.
+    /// `Min` and `Max` take signed integers or floats. For floats, a NaN wins, and -0 is less than +0.
     Min,
     Max,
     MinUnsigned,
@@ -102,7 +102,7 @@ pub enum Binary {
     CopySign,
 }
 
-/// Of signed integers or floats unless named otherwise. Only `Ne` is true of a NaN.
+/// A comparison of floats or, unless its name says otherwise, of signed integers. Only `Ne` is true for a NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Predicate {
     Eq,
@@ -117,10 +117,10 @@ pub enum Predicate {
 pub enum Cast {
     /// The same bits as another type of the same width.
     Bits,
-    /// Between any two types by value, with integers signed. Narrowing wraps an integer and rounds a float to
-    /// nearest. A float is truncated to an integer, and is poison if that is out of range.
+    /// Converts between any two types by value, treating integers as signed. Narrowing wraps an integer, and rounds a
+    /// float to nearest. A float converts to an integer by truncation, and gives poison if it is out of range.
     Signed,
-    /// The same, with integers unsigned. A true `Bool` becomes 1.
+    /// Like `Signed`, but treats integers as unsigned. A true `Bool` becomes 1.
     Unsigned,
     /// From the bits of an `f16` in an `I16` to `F32`. Only for targets that have the instruction.
     FromHalf,
@@ -173,7 +173,7 @@ pub struct Pointer {
 pub struct Access {
     pub base: Pointer,
     pub index: ValueId,
-    /// Only vectors have one. Lanes that are off touch no memory, and load as zero.
+    /// Only a vector access can have a mask. Inactive lanes touch no memory, and load as zero.
     pub mask: Option<ValueId>,
 }
 
@@ -181,9 +181,9 @@ pub struct Access {
 pub enum Inst {
     /// The same bits in every lane.
     Constant(u64),
-    /// 0, 1, 2, …
+    /// A vector whose lanes hold their own numbers: 0, 1, 2, …
     LaneIndex,
-    /// On a GPU, the launch passes these as its scalars, in their order.
+    /// One end of the kernel's range of work. On a GPU these are the scalar arguments of the launch, in their order.
     Bound(Bound),
     Coordinate(Coordinate),
     Splat(ValueId),
@@ -200,15 +200,16 @@ pub enum Inst {
     /// Whether any lane is true.
     Any(ValueId),
     Library(Library, ValueId),
-    /// The `I32` of the thread of this warp whose number differs in these bits. The whole warp must get here.
+    /// A butterfly shuffle: the `I32` held by the thread of this warp whose number is this thread's XOR the given bits.
+    /// Every thread of the warp must execute the instruction.
     Exchange(ValueId, u32),
     /// Waits for every thread of the block.
     Barrier,
     Load(Access),
     Store(Access, ValueId),
-    /// Asks for the cache line of an element, which may lie outside its memory.
+    /// Prefetches the cache line of an element. The element may be out of bounds.
     Prefetch(Access),
-    /// The ranges do not overlap.
+    /// Copies bytes between two ranges that do not overlap.
     Copy {
         from: Pointer,
         to: Pointer,
@@ -225,7 +226,7 @@ pub enum Inst {
     },
     If(ValueId),
     EndIf,
-    /// Follows `EndIf` at once.
+    /// A phi node: `taken` if the preceding `If` ran, and otherwise `skipped`. It must directly follow the `EndIf`.
     Merge {
         taken: ValueId,
         skipped: ValueId,
@@ -240,7 +241,7 @@ pub struct Function {
 }
 
 impl Function {
-    /// The type of an instruction that yields no value means nothing.
+    /// The instructions with the types of their values. The type is meaningless for an instruction that has no value.
     pub fn body(&self) -> &[(Inst, Type)] {
         &self.body
     }

@@ -1,7 +1,8 @@
-//! Moves each pure instruction out of the loops that it does not depend on.
+//! Loop-invariant code motion: moves each pure instruction out of the loops that it does not depend on.
 //!
-//! Emitters place whole values well, but not the parts of one, such as the reciprocal in a division by a scalar or the
-//! outer terms of an index. A loop runs at least once and nothing leaves an `If`, so no work is added.
+//! The backends already place each node of a formula in the outermost possible loop. But one node can expand to several
+//! instructions, of which some are invariant, such as the reciprocal in a division by a scalar, or the outer terms of
+//! an index. Hoisting never adds work, because a loop runs at least once and nothing is moved out of an `If`.
 
 use crate::{Access, Function, Inst, Scalar, ValueId};
 
@@ -56,7 +57,7 @@ impl Inst {
 }
 
 pub(crate) fn hoist(mut function: Function) -> Function {
-    // The instructions of each open loop or `If`, and the outermost of them to which its instructions may move.
+    // For each open loop or `If`: its instructions, and the depth of the outermost level that they may move to.
     let mut open: Vec<(Vec<usize>, usize)> = vec![(Vec::new(), 0)];
     let mut depths = vec![0; function.body.len()];
     for (at, (inst, ty)) in function.body.iter_mut().enumerate() {
@@ -66,7 +67,8 @@ pub(crate) fn hoist(mut function: Function) -> Function {
             Inst::If(_) => open.push((Vec::new(), open.len())),
             _ => {}
         }
-        // Without mask registers, a vector of conditions has to be repacked wherever it crosses into another block.
+        // Vectors of conditions stay where they are. Without mask registers, LLVM repacks one whenever it crosses into
+        // another basic block.
         let may_move = inst.is_pure() && (ty.scalar != Scalar::Bool || ty.lanes == 1);
         depths[at] = match may_move {
             true => inst.operands_mut().iter().map(|operand| depths[operand.index()]).fold(limit, usize::max),

@@ -1,4 +1,4 @@
-//! Values under construction, with operators, so that math reads as math.
+//! Values under construction, with operators, so that emitting code reads like a formula.
 //!
 //! A scalar mixed with a vector is spread over its lanes. A Rust number becomes a constant of the other operand's
 //! type: `x * 0.5`, `bits & 0xff`.
@@ -123,7 +123,7 @@ impl<'b> Value<'b> {
         self.like(other).le(self)
     }
 
-    /// `self * factor + addend`, rounded once on every target. Without the instruction it is a slow call.
+    /// `self * factor + addend`, rounded once on every target. On a CPU without FMA, this is a slow library call.
     pub fn fma(self, factor: impl IntoValue<'b>, addend: impl IntoValue<'b>) -> Self {
         let (operands, ty) = Self::unify([self, self.like(factor), self.like(addend)]);
         self.builder.pure(Inst::Fma(operands), ty)

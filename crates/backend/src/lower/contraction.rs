@@ -17,7 +17,7 @@ pub struct Factor {
 
 /// An axis of which one position is used, and the integer that chooses it.
 #[derive(Clone, Copy)]
-pub struct Start {
+pub struct SlicedAxis {
     pub axis: Axis,
     pub index: Part,
     pub index_type: ElementType,
@@ -31,7 +31,7 @@ pub struct Product {
     pub columns: Vec<Axis>,
     pub depth: Vec<Axis>,
     /// This is empty unless the backend's GEMM reads dynamic slices.
-    pub starts: Vec<Start>,
+    pub starts: Vec<SlicedAxis>,
     pub factors: [Factor; 2],
     pub sum_type: ElementType,
 }
@@ -75,7 +75,7 @@ impl Product {
                 let Factor { part, element_type } = locate((*argument, index, node.element_type));
                 let [lhs_stride, rhs_stride] = [0, 1].map(|moved| if moved == side { *stride as usize } else { 0 });
                 let axis = Axis { size: max as usize + 1, lhs_stride, rhs_stride };
-                starts.push(Start { axis, index: part, index_type: element_type });
+                starts.push(SlicedAxis { axis, index: part, index_type: element_type });
             }
         }
         let factors = factors.map(locate);

@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 
 use crate::{Capabilities, CompileError, Origins};
 
-pub use contraction::{Factor, Product, Start};
+pub use contraction::{Factor, Product, SlicedAxis};
 pub use fusion::{Launch, Part, Template, fusion_writes, updated_operand};
 pub use library::LibraryCall;
 

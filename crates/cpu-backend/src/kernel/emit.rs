@@ -1,15 +1,15 @@
-//! Emits a formula's loops, with every value placed in the outermost loop that has the variables it needs.
+//! Emits the loops of a formula. Each value is computed in the outermost loop in which all its variables are defined.
 
 use hlo_indexing::{Variable, VariableSet};
 use kernel_ir::elemental::register_scalar;
 use kernel_ir::formula::{Expression, Formula, NodeId, NodeValues, Store};
 use kernel_ir::{Binary, Bound, Builder, Element, Pointer, Type, Value};
 
-use super::plan::Plan;
+use super::plan::LoopPlan;
 use super::staging::Staged;
 use super::{Calling, Vectors};
 
-/// No vector of a staged value is wider.
+/// The greatest number of lanes that a staged value can have.
 const MAX_LANES: usize = 256;
 
 /// A loop that is being emitted.
@@ -24,10 +24,10 @@ pub(super) struct Active<'b> {
 pub(super) struct Emitter<'b, 'f> {
     pub(super) builder: &'b Builder,
     pub(super) formula: &'f Formula,
-    pub(super) plan: &'f Plan,
+    pub(super) plan: &'f LoopPlan,
     pub(super) vectors: Vectors,
     pub(super) pointers: &'f [Pointer],
-    /// Outermost first.
+    /// The loops that are open, outermost first.
     pub(super) active: Vec<Active<'b>>,
     pub(super) values: NodeValues<'b, 'f>,
     /// The memory for each of the plan's staged values.
@@ -40,7 +40,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
     pub(super) fn new(
         builder: &'b Builder,
         formula: &'f Formula,
-        plan: &'f Plan,
+        plan: &'f LoopPlan,
         vectors: Vectors,
         pointers: &'f [Pointer],
     ) -> Self {
@@ -66,13 +66,13 @@ impl<'b, 'f> Emitter<'b, 'f> {
 
     pub(super) fn emit_kernel(&mut self) {
         let (builder, plan) = (self.builder, self.plan);
-        if plan.shared_loops == 0 {
+        if plan.parallel_loops == 0 {
             return self.result_loops(0);
         }
         self.hoist(&self.formula.roots());
         let mut rest = builder.begin_loop(&[builder.bound(Bound::Begin)])[0];
         let (next, mut steps_outside) = (rest + 1, Vec::new());
-        for (depth, &variable) in self.formula.variables[..plan.shared_loops].iter().enumerate().rev() {
+        for (depth, &variable) in self.formula.variables[..plan.parallel_loops].iter().enumerate().rev() {
             let steps = plan.steps_of(variable);
             let step = if depth == 0 { rest } else { rest.binary(Binary::RemainderUnsigned, steps) };
             rest = if depth == 0 { rest } else { rest.binary(Binary::DivideUnsigned, steps) };
@@ -84,7 +84,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
             });
         }
         self.active.extend(steps_outside.into_iter().rev());
-        self.result_loops(plan.shared_loops);
+        self.result_loops(plan.parallel_loops);
         builder.repeat_while(next.lt(builder.bound(Bound::End)), &[next]);
     }
 
@@ -108,13 +108,15 @@ impl<'b, 'f> Emitter<'b, 'f> {
     fn belongs_at(&self, depth: usize, variables: VariableSet) -> bool {
         let loops = &self.formula.variables;
         !variables.intersects(VariableSet::of(&loops[depth..]))
-            && (depth == self.plan.shared_loops || variables.contains(loops[depth - 1]))
+            && (depth == self.plan.parallel_loops || variables.contains(loops[depth - 1]))
     }
 
+    /// Emits the loops over the result from `depth` inwards, with each store in the innermost loop that its index uses.
     fn stores_and_inner_loops(&mut self, depth: usize) {
         let formula = self.formula;
         match formula.variables.get(depth) {
-            // A scatter's stores run in every loop, also where an index does not move.
+            // A scatter stores in the innermost loop, even if its index does not depend on that loop, because every
+            // update must be combined.
             None if formula.accumulation.is_some() => return self.accumulate(),
             _ if formula.accumulation.is_some() => {}
             _ => {
@@ -175,12 +177,12 @@ impl<'b, 'f> Emitter<'b, 'f> {
         self.active.iter().fold(VariableSet::default(), |all, active| all | VariableSet::of(&[active.variable]))
     }
 
-    /// The vector loop that a value depending on `variables` runs across.
+    /// The open vectorized loop whose variable is among `variables`. A value that depends on none is a scalar.
     pub(super) fn vector_of(&self, variables: VariableSet) -> Option<Active<'b>> {
         self.active.iter().copied().find(|active| active.lanes > 1 && variables.contains(active.variable))
     }
 
-    /// Emits whatever `roots` need that the loops so far allow.
+    /// Emits the nodes that `roots` need and that depend only on the loops that are open.
     pub(super) fn hoist(&mut self, roots: &[NodeId]) {
         let staged = |id| self.plan.staged.iter().find(|staged| staged.twin == id).map(|staged| staged.reduced);
         for id in self.values.ready(roots, self.bound_variables(), staged) {

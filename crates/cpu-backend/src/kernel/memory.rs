@@ -1,4 +1,15 @@
-//! Indices as values, and loads and stores in the cheapest form that their indices allow.
+//! Emits index arithmetic, and loads and stores in the cheapest form that their indices allow.
+//!
+//! The form depends on how the index changes from one lane to the next. With the vectorized variable `j`:
+//!
+//! | Index | Load |
+//! |---|---|
+//! | `i` | A scalar |
+//! | `i + j` | One vector, masked in a partial last iteration |
+//! | `i + 2 * j`, `i - j` | A wider vector, and a shuffle that picks the lanes |
+//! | `i + j / 4` | A narrower vector, and a shuffle that repeats its lanes |
+//! | `7 * j + k`, a column of short rows | A vector from a transposed copy: see [`super::short_rows`] |
+//! | Anything else | A gather |
 
 use hlo_indexing::{Atom, Index, Variable, VariableSet};
 use hlo_ir::ElementType;
@@ -9,15 +20,17 @@ use kernel_ir::{Binary, Cast, Element, Pointer, Predicate, Scalar, Type, Value};
 use super::emit::{Active, Emitter};
 use super::word_halves;
 
-/// Up to this stride, touching everything in between and shuffling beats a gather or scatter.
+/// Up to this stride, accessing all the elements in between and shuffling is faster than a gather or a scatter.
 pub(super) const MAX_SHUFFLED_STRIDE: i64 = 4;
 
 const CACHE_LINE_BYTES: usize = 64;
-/// A smaller array is likely to be in the second-level cache, and a longer row would push the current one out of the first.
+/// A smaller array is not prefetched, because it is likely to be in the second-level cache.
 const MIN_PREFETCHED_BYTES: usize = 1 << 20;
+/// A longer row is not prefetched, because it would evict the current row from the first-level cache.
 const MAX_PREFETCHED_ROW_BYTES: usize = 1 << 13;
 
-/// How many times in a row `index` names each of consecutive elements, if that is all that `variable` does to it.
+/// Returns `n` if `variable` appears in `index` only as `variable / n`, so that each element is read `n` times in a
+/// row.
 pub(super) fn repeats_along(index: &Index, variable: Variable) -> Option<i64> {
     let mut moving = index.terms().iter().filter(|(atom, _)| atom.variables().contains(variable));
     match (moving.next()?, moving.next()) {
@@ -33,24 +46,25 @@ fn is_in_whole_vectors(index: &Index, vector: Active<'_>, extent: i64) -> bool {
     others.map(|term| term.1).chain([index.constant(), extent]).all(|step| step % i64::from(vector.lanes) == 0)
 }
 
-/// The integer type for a vector of `index`, or of `limit`.
+/// The narrowest integer type whose lanes can hold both `index` and `limit`.
 fn lane_type(index: &Index, limit: i64) -> Scalar {
     if index.is_small() && Index::from(limit).is_small() { Scalar::I32 } else { Scalar::I64 }
 }
 
-/// The lanes of an access that are on.
+/// The active lanes of a load or a store.
 #[derive(Clone, Copy)]
 pub(super) struct Mask<'b> {
     pub(super) lanes: Value<'b>,
-    /// Whether all of them are, as a scalar, where that is cheap to know.
+    /// A scalar that tells whether all lanes are active, if that is cheap to compute.
     all: Option<Value<'b>>,
 }
 
 impl<'b> Emitter<'b, '_> {
-    /// The value of `index`: in the first lane as an `I64`, or in every lane of a vector loop.
+    /// Emits `index`. With `across`, the result is a vector with the index of every lane of that loop. Without it, the
+    /// result is the first lane's index as an `I64`.
     pub(super) fn index(&self, index: &Index, across: Option<(Active<'b>, Scalar)>) -> Value<'b> {
         let depth = |atom: &Atom| self.active.iter().rposition(|active| atom.variables().contains(active.variable));
-        // Outer loops come first, so that partial sums can leave the inner ones.
+        // The terms of outer loops are added first, so that their partial sum can be hoisted out of the inner loops.
         let mut terms: Vec<_> = index.terms().iter().collect();
         terms.sort_by_key(|(atom, _)| depth(atom));
         let [mut uniform, mut varying]: [Option<Value<'b>>; 2] = [None; 2];
@@ -102,7 +116,7 @@ impl<'b> Emitter<'b, '_> {
         self.in_every_lane(index, size).compare(Predicate::LtUnsigned, size)
     }
 
-    /// The lanes that are within a loop, unless all always are.
+    /// The mask of the lanes that lie within a loop's extent, or `None` if the extent is a multiple of the lanes.
     pub(super) fn tail_mask(&self, Active { variable, value, lanes }: Active<'b>) -> Option<Mask<'b>> {
         if variable.extent % i64::from(lanes) == 0 {
             return None;
@@ -116,7 +130,7 @@ impl<'b> Emitter<'b, '_> {
         Some(Mask { lanes: numbers.lt(remaining.cast(Cast::Signed, Scalar::I32)), all })
     }
 
-    /// Without mask registers a masked access is slow, so it is kept for the steps that need it.
+    /// Without mask registers a masked access is slow. This then returns the condition under which a plain one will do.
     fn branches_around(&self, mask: Option<Mask<'b>>) -> Option<Value<'b>> {
         mask?.all.filter(|_| !self.vectors.has_mask_registers)
     }
@@ -182,7 +196,8 @@ impl<'b> Emitter<'b, '_> {
         Element::from_stored(element_type, if is_split { word_halves::split(loaded, self.vectors) } else { loaded })
     }
 
-    /// Loads consecutive elements that cover every lane, as far as they are within the argument, and picks the lanes.
+    /// Loads a range of consecutive elements that covers every lane, masking any that lie outside the argument, and
+    /// picks the lanes from it with a shuffle.
     fn load_shuffled(
         &self,
         argument: usize,
@@ -212,8 +227,8 @@ impl<'b> Emitter<'b, '_> {
         if stride == 1 { wide } else { wide.shuffle((0..lanes).map(|lane| (first_lane + lane * stride) as u32)) }
     }
 
-    /// A kernel that makes several passes over each row leaves memory idle during all but the first. So the last pass
-    /// asks for the next row of every large array, those that it writes included.
+    /// Prefetches the next row of every large array that the kernel reads or writes. A kernel that makes several passes
+    /// over each row would otherwise leave memory idle during all passes but the first.
     pub(super) fn prefetch_next_row(&self) {
         let formula = self.formula;
         let (Some(&row), Some(last)) = (formula.variables.last(), formula.stores.last()) else { return };
@@ -248,7 +263,7 @@ impl<'b> Emitter<'b, '_> {
         }
     }
 
-    /// `only` holds the lanes to write, if that is not all of them.
+    /// Emits a store. If `only` is given, just the lanes that are true in it are written.
     pub(super) fn store(&self, Store { argument, index, .. }: &Store, element: Element<'b>, only: Option<Value<'b>>) {
         let (builder, pointer) = (self.builder, self.pointers[*argument]);
         let Some(vector) = self.vector_of(index.variables()) else {

@@ -1,4 +1,7 @@
-//! From a formula to explicit vector code.
+//! Turns a formula, which is scalar, into a kernel with explicit loops and vectors.
+//!
+//! [`plan`] chooses the loops to vectorize and to run in parallel. [`emit`] then writes the loops, with the help of
+//! [`reduce`] for reductions and [`memory`] for loads and stores.
 
 mod emit;
 mod memory;
@@ -12,30 +15,31 @@ mod word_halves;
 use kernel_ir::formula::Formula;
 use kernel_ir::{Builder, Pointer};
 
-pub(crate) use plan::Plan;
+pub(crate) use plan::LoopPlan;
 
 /// What the vectorizer knows of the target.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Vectors {
     pub(crate) register_bits: u32,
-    /// Every masked load and store is about as fast as a plain one.
+    /// Whether masked loads and stores are about as fast as plain ones.
     pub(crate) has_mask_registers: bool,
-    /// Sums must be taken in the same order on every target.
+    /// Whether sums must be taken in the same order on every target.
     pub(crate) is_portable: bool,
-    /// Whether more code is a fair price for hiding latency.
+    /// Whether a loop may process several vectors in each iteration, which hides latency but makes more code.
     pub(crate) interleaves: bool,
 }
 
 /// How a kernel is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Calling {
-    /// With a range of work items.
+    /// The kernel is given a range of work items, which are iterations of its outermost loops.
     Items,
-    /// With a block of rows and columns, by the GEMM. The formula's innermost loop is over the columns.
+    /// The GEMM gives the kernel a range of rows and a range of columns. The formula's innermost loop is over the
+    /// columns.
     Epilogue,
 }
 
 /// Emits `formula` with its arguments at `pointers`.
-pub(crate) fn emit(builder: &Builder, formula: &Formula, plan: &Plan, vectors: Vectors, pointers: &[Pointer]) {
+pub(crate) fn emit(builder: &Builder, formula: &Formula, plan: &LoopPlan, vectors: Vectors, pointers: &[Pointer]) {
     emit::Emitter::new(builder, formula, plan, vectors, pointers).emit_kernel();
 }

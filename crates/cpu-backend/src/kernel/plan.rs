@@ -1,4 +1,20 @@
-//! Chooses which loop of each nest runs across vector lanes, and which loops are shared out to threads.
+//! Chooses which loops of a formula are vectorized, and which are divided among threads.
+//!
+//! # Vectorization
+//!
+//! A formula has one nest of loops over its result, and one more for each reduction. In each nest at most one loop is
+//! vectorized, so that its iterations become the lanes of a vector. The cost model prices each candidate by the
+//! instructions that the kernel would run, and the cheapest wins. A contiguous load is cheap, a short stride needs a
+//! shuffle, and any other stride needs a gather.
+//!
+//! For example, `y[i] = Σ_k x[i, k]` can vectorize `k`, with contiguous loads and a sum across the lanes at the end of
+//! each row. Or it can vectorize `i`, which needs a gather but no sum across lanes. Long rows make the first cheaper.
+//! In `y[j] = Σ_k x[k, j]`, vectorizing `j` has neither cost, and each lane keeps the sum of its own column.
+//!
+//! # Threads
+//!
+//! If the kernel is expensive enough, its outermost loops are flattened into a range of *work items*, which the runtime
+//! divides among threads. A reduction's own loops are never divided, so no result depends on the number of threads.
 
 use cpu_runtime::program::EPILOGUE_COLUMN_MULTIPLE;
 use hlo_indexing::{Index, Variable, VariableSet, op_cost};
@@ -10,24 +26,27 @@ use super::short_rows::{self, RowBlock};
 use super::staging::{self, Staged};
 use super::{Calling, Vectors, word_halves};
 
-/// Choices are priced for this many lanes on every target, so that they all sum in the same order.
+/// Candidates are priced for this many lanes on every target, so that all targets choose alike and sum in the same
+/// order.
 const NOMINAL_LANES: i64 = 16;
 const HORIZONTAL_REDUCTION_COST: f64 = 12.0;
 /// Each halving of the lanes of an `argmax` compares and selects both values and positions.
 const HORIZONTAL_SELECTION_COST: f64 = 60.0;
-/// A reduction's steps wait for each other, so each costs an instruction's latency.
+/// Each iteration of a reduction waits for the previous one, so it costs the latency of an instruction.
 const REDUCTION_STEP_COST: f64 = 3.0;
 /// A load, a store and four shuffles.
 const TRANSPOSED_VECTOR_COST: f64 = 5.0;
-/// In roughly vector instructions. Below it, handing work to another core costs more than it saves.
+/// A kernel that runs fewer vector instructions than this stays on one thread. Sharing it would cost more than it
+/// saves.
 const MIN_PARALLEL_COST: f64 = 24_000.0;
 const MIN_TASK_COST: f64 = 4_000.0;
 /// Loops are flattened into work items until there are this many.
 const ENOUGH_ITEMS: i64 = 64;
-/// Running two vectors side by side doubles the code, so it is kept for kernels that take long.
+/// Processing two vectors in each iteration doubles the code, so only kernels with this much work do so.
 const MIN_INTERLEAVED_STEP_COST: usize = 40;
 const MIN_INTERLEAVED_ELEMENTS: i64 = 1 << 21;
-/// A kernel this small gets vectors of exactly its length, whose stores forward to the next kernel's loads.
+/// A kernel this small uses vectors of exactly its length instead of masks. The CPU can then forward its stores to the
+/// next kernel's loads.
 const TINY_ELEMENTS: i64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,28 +56,30 @@ pub(super) struct VectorLoop {
 }
 
 #[derive(Debug)]
-pub(crate) struct Plan {
+pub(crate) struct LoopPlan {
     pub(super) calling: Calling,
     pub(super) vector: Option<VectorLoop>,
-    /// For each reduction, its own vector loop. It has none if it runs across the lanes of an outer one.
+    /// The vectorized loop of each reduction. A reduction inside a vectorized loop has none, since it has a total in
+    /// each lane of that loop.
     pub(super) reduction_vectors: Vec<Option<VectorLoop>>,
     pub(super) staged: Vec<Staged>,
     pub(super) row_blocks: Vec<RowBlock>,
     /// The loops of reductions whose lanes are in the order of [`word_halves::split`].
     pub(super) split_loops: VariableSet,
     /// How many of the outermost loops are flattened into work items.
-    pub(super) shared_loops: usize,
+    pub(super) parallel_loops: usize,
     pub(crate) items: u64,
+    /// The smallest number of work items that is worth a task.
     pub(crate) grain: u64,
-    /// Roughly the vector instructions that the whole kernel runs.
+    /// The estimated number of vector instructions that the whole kernel runs.
     pub(crate) cost: f64,
-    /// Roughly the iterations of its innermost loops.
+    /// The estimated number of iterations of the kernel's innermost loops.
     pub(crate) steps: f64,
 }
 
-impl Plan {
+impl LoopPlan {
     pub(crate) fn new(formula: &Formula, calling: Calling, vectors: Vectors) -> Self {
-        let model = Model::new(formula);
+        let model = CostModel::new(formula);
         let colliding = formula.accumulation.as_ref().map(|how| how.colliding).unwrap_or_default();
         let candidates = formula.variables.iter().rev().filter(|variable| !colliding.contains(**variable));
         let choice = match calling {
@@ -82,7 +103,7 @@ impl Plan {
         let reduction_vectors: Vec<_> = choices.of_reductions.iter().map(|choice| choice.map(own_loop)).collect();
         let cost = model.cost(&choices, |_| true);
         let staged = staging::find(formula, vector, &reduction_vectors);
-        // A staged value is read back in order.
+        // A staged value is read back in its natural order, so the lanes of its loop must not be permuted.
         let stages = |variable| staged.iter().any(|staged| formula[staged.source].variables.contains(variable));
         let split_loop = |(at, reduction): (usize, &Reduction)| {
             let (lanes, reduced) = match reduction_vectors[at] {
@@ -105,7 +126,7 @@ impl Plan {
             reduction_vectors,
             staged,
             split_loops: VariableSet::of(&split_loops),
-            shared_loops: 0,
+            parallel_loops: 0,
             items: 1,
             grain: 1,
             cost,
@@ -113,15 +134,15 @@ impl Plan {
             row_blocks: choices.row_blocks,
         };
         if calling == Calling::Epilogue {
-            plan.shared_loops = formula.variables.len() - 1;
+            plan.parallel_loops = formula.variables.len() - 1;
         } else if cost >= MIN_PARALLEL_COST {
-            plan.share_out(formula, colliding);
+            plan.choose_parallel_loops(formula, colliding);
         }
         plan
     }
 
     pub(crate) fn is_parallel(&self) -> bool {
-        self.shared_loops > 0
+        self.parallel_loops > 0
     }
 
     pub(super) fn lanes_of(&self, variable: Variable) -> u32 {
@@ -132,7 +153,8 @@ impl Plan {
         (variable.extent as u64).div_ceil(self.lanes_of(variable).into()) as i64
     }
 
-    fn share_out(&mut self, formula: &Formula, colliding: VariableSet) {
+    /// Flattens outer loops into work items, until there are enough items or the next loop cannot be divided.
+    fn choose_parallel_loops(&mut self, formula: &Formula, colliding: VariableSet) {
         let mut items = 1;
         for (depth, &variable) in formula.variables.iter().enumerate() {
             // Flattening this loop too would repeat a store or a reduction that belongs outside it.
@@ -142,12 +164,12 @@ impl Plan {
                 |node: &Node| matches!(node.expression, Expression::Reduced { .. }) && is_outside(node.variables);
             let would_repeat = formula.stores.iter().any(|store| is_outside(store.index.variables()))
                 || (depth > 0 && formula.nodes.iter().any(is_repeated));
-            // Inner loops of a scatter keep writes apart only within one update.
+            // Along a colliding variable, two threads could write the same element of a scatter's result.
             if items >= ENOUGH_ITEMS || colliding.contains(variable) || would_repeat {
                 break;
             }
             items *= self.steps_of(variable);
-            self.shared_loops = if items > 1 { depth + 1 } else { 0 };
+            self.parallel_loops = if items > 1 { depth + 1 } else { 0 };
             // A block is transposed once for all the loops inside the vector loop.
             if self.lanes_of(variable) > 1 && !self.row_blocks.is_empty() {
                 break;
@@ -158,29 +180,30 @@ impl Plan {
     }
 }
 
-/// The earliest of the cheapest choices, where none at all comes last.
+/// The cheapest loop to vectorize, or `None` if scalar code is cheaper. A tie goes to the earliest candidate.
 fn cheapest(candidates: impl Iterator<Item = Variable>, cost: impl Fn(Option<Variable>) -> f64) -> Option<Variable> {
     let priced = candidates.map(Some).chain([None]).map(|choice| (choice, cost(choice)));
     priced.min_by(|a, b| a.1.total_cmp(&b.1)).and_then(|(choice, _)| choice)
 }
 
+/// The vectorized variable, if any, of the result's loops and of each reduction's loops.
 struct Choices {
     of_result: Option<Variable>,
     of_reductions: Vec<Option<Variable>>,
     row_blocks: Vec<RowBlock>,
 }
 
-struct Model<'f> {
+struct CostModel<'f> {
     formula: &'f Formula,
     /// How often the body of each variable's loop runs, without vectors.
     trips: [f64; VariableSet::CAPACITY],
-    /// What each reduction's result depends on.
+    /// For each reduction, the outer variables that its result depends on.
     places: Vec<VariableSet>,
     /// The best vector loop for each reduction, if it is free to have its own.
     preferred: Vec<Option<Variable>>,
 }
 
-impl<'f> Model<'f> {
+impl<'f> CostModel<'f> {
     fn new(formula: &'f Formula) -> Self {
         let count = formula.reductions.len();
         let mut model =
@@ -219,7 +242,8 @@ impl<'f> Model<'f> {
         })
     }
 
-    /// An outer reduction comes later in the list than those inside it.
+    /// Completes a choice for the result's loops. Each reduction gets its preferred loop, unless it lies inside a loop
+    /// that is already vectorized. The list is walked backwards, because an outer reduction follows those inside it.
     fn with_reductions(&self, of_result: Option<Variable>) -> Choices {
         let (mut in_lanes, mut of_reductions) = (VariableSet::of(of_result.as_slice()), self.preferred.clone());
         for (choice, place) in of_reductions.iter_mut().zip(&self.places).rev() {
@@ -230,7 +254,7 @@ impl<'f> Model<'f> {
         Choices { of_result, of_reductions, row_blocks }
     }
 
-    /// The cost of the work whose variables are `counted`.
+    /// The total cost of the nodes, stores and reductions whose sets of variables satisfy `counted`.
     fn cost(&self, choices: &Choices, counted: impl Fn(VariableSet) -> bool) -> f64 {
         let price = |variables: VariableSet, unit: &dyn Fn(Option<Variable>) -> f64| {
             let (trips, along) = self.vector_trips(choices, variables);
@@ -293,7 +317,7 @@ impl<'f> Model<'f> {
         nests.map(|variables| self.vector_trips(choices, variables).0).sum()
     }
 
-    /// How often work that depends on `variables` runs, and the variable across whose lanes it runs.
+    /// How often work that depends on `variables` runs after vectorization, and which of them is vectorized.
     fn vector_trips(&self, choices: &Choices, variables: VariableSet) -> (f64, Option<Variable>) {
         let mut chosen = choices.of_result.iter().chain(choices.of_reductions.iter().flatten()).copied();
         let along = chosen.find(|&variable| variables.contains(variable));
@@ -301,7 +325,7 @@ impl<'f> Model<'f> {
         (self.trips_of(variables) * share, along)
     }
 
-    /// The lanes of one register for the work along `variable`, and the cost of one step of that work.
+    /// How many iterations of `variable` fit in one register, and the cost of computing one such vector.
     fn register_lanes(&self, variable: Variable, vectors: Vectors) -> (u32, usize) {
         let (mut widest, mut step_cost, mut wide_surplus) = (8, 0, 0);
         for node in self.formula.nodes.iter().filter(|node| node.variables.contains(variable)) {
@@ -317,7 +341,8 @@ impl<'f> Model<'f> {
             (widest, step_cost) = (widest.max(bits), step_cost + cost);
             wide_surplus += if bits == 64 { 1 } else { -i32::from(node.element_type != ElementType::Pred) };
         }
-        // A few 64-bit indices are no reason to leave half of every other register empty.
+        // If only a few values are 64 bits wide, they take two registers each, so that the narrower values can fill
+        // theirs.
         let bits = if widest == 64 && wide_surplus < 0 { 32 } else { widest };
         (vectors.register_bits / if step_cost == 0 { 32 } else { bits }, step_cost)
     }
@@ -330,7 +355,7 @@ impl<'f> Model<'f> {
         }
         // A reduction across these lanes needs several registers of totals to hide its latency.
         let has_totals = self.places.iter().any(|place| place.contains(variable));
-        // So does a long chain of arithmetic, which fills the processor's window with steps that wait for each other.
+        // A long chain of dependent arithmetic also needs a second vector, or the CPU finds nothing to run in parallel.
         let is_long_chain =
             vectors.interleaves && step_cost >= MIN_INTERLEAVED_STEP_COST && elements >= MIN_INTERLEAVED_ELEMENTS;
         let is_narrow = |store: &Store| {
@@ -368,7 +393,8 @@ fn registers_for(step_cost: usize) -> u32 {
     }
 }
 
-/// Up to `registers` times `lanes`, without exceeding the loop or leaving a partial step that fewer would avoid.
+/// The width of a vectorized loop: up to `registers` times `lanes`. Fewer registers are used if that avoids a partial
+/// last iteration, and the width is at most the loop's extent rounded up to a power of two.
 fn fitted(variable: Variable, lanes: u32, mut registers: u32) -> u32 {
     while registers > 1 && variable.extent % i64::from(lanes * registers) != 0 {
         registers /= 2;

@@ -1,4 +1,11 @@
-//! The loops of reductions: totals in vector lanes, long sums in blocks, and independent reductions in one pass.
+//! Emits the loops of reductions.
+//!
+//! A vectorized reduction keeps one total in each lane. With 4 lanes, lane 0 sums the elements 0, 4, 8 and so on. After
+//! the loop, the upper half of the lanes is combined with the lower half until one total is left. Independent
+//! reductions over the same loops, such as a sum and a sum of squares, share one pass over the data.
+//!
+//! A long float sum is also blocked. An inner loop sums one block from zero, and an outer loop adds up the blocks. The
+//! rounding error then grows with about the square root of the length instead of with the length.
 
 use hlo_indexing::{Variable, VariableSet, identity_of};
 use hlo_ir::{BinaryOp, ElementType};
@@ -9,10 +16,10 @@ use super::emit::Emitter;
 use super::plan::VectorLoop;
 use super::word_halves;
 
-/// A float sum starts afresh after about this many steps, which keeps its error from growing with its length.
+/// The least number of iterations in a block of a float sum.
 const SUM_BLOCK_STEPS: i64 = 64;
 
-/// How one input of a simple reduction is totalled.
+/// The op and the type with which one input of a simple reduction is combined.
 #[derive(Clone, Copy)]
 struct Fold {
     op: BinaryOp,
@@ -20,8 +27,11 @@ struct Fold {
 }
 
 impl Fold {
-    /// A float's extreme is taken over integers in the same order, since a float `maximum` that heeds NaN and the
-    /// sign of zero is a long chain of instructions. The offset wraps every NaN around to the winning end.
+    /// For the minimum or maximum of floats, the offset that is added to their integer encoding.
+    ///
+    /// Such a reduction compares integers that are ordered like the floats, because a float `maximum` that respects NaN
+    /// and the sign of zero takes many instructions. The encoding puts NaNs at both ends of the range. Adding the
+    /// offset wraps those at the losing end around to the winning end.
     fn rank_offset(self) -> Option<i64> {
         let nan_count = (1 << self.element_type.float_format()?.mantissa_bits) - 1;
         match self.op {
@@ -51,7 +61,7 @@ impl Fold {
     }
 }
 
-/// Turns sign and magnitude into two's complement order, and back.
+/// Converts the sign and magnitude of a float to an integer with the same order. The function is its own inverse.
 fn flip_negative(bits: Value<'_>) -> Value<'_> {
     let sign_shift = i64::from(bits.scalar().bits()) - 1;
     bits ^ (bits.binary(Binary::ShiftRight, sign_shift) & (i64::MAX >> (63 - sign_shift)))
@@ -63,7 +73,7 @@ enum Method<'f> {
 }
 
 /// One pass over the loops of one or more reductions.
-struct Pass<'f> {
+struct ReductionPass<'f> {
     variables: &'f [Variable],
     vector: Option<VectorLoop>,
     inputs: Vec<NodeId>,
@@ -72,7 +82,7 @@ struct Pass<'f> {
     lanes: u32,
 }
 
-impl Pass<'_> {
+impl ReductionPass<'_> {
     fn lanes_of(&self, variable: Variable) -> u32 {
         self.vector.filter(|vector| vector.variable == variable).map_or(1, |vector| vector.lanes)
     }
@@ -88,7 +98,7 @@ impl Pass<'_> {
 }
 
 impl<'b, 'f> Emitter<'b, 'f> {
-    /// Emits a reduction whose result depends on `place`, together with those that can share its loops.
+    /// Emits a reduction whose result depends on the variables `place`, and any others that can share its loops.
     pub(super) fn reduce(&mut self, reduction: usize, place: VariableSet) {
         let formula = self.formula;
         let own = &formula.reductions[reduction];
@@ -112,7 +122,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
         let outer_lanes = self.vector_of(place).map(|vector| vector.lanes);
         let vector = self.plan.reduction_vectors[reduction].filter(|_| outer_lanes.is_none());
         let lanes = outer_lanes.or(vector.map(|vector| vector.lanes)).unwrap_or(1);
-        let pass = Pass { variables: &own.variables, vector, inputs, method, lanes };
+        let pass = ReductionPass { variables: &own.variables, vector, inputs, method, lanes };
 
         self.hoist(&initial);
         let start = match &pass.method {
@@ -155,11 +165,11 @@ impl<'b, 'f> Emitter<'b, 'f> {
         self.values.set_reduced(&members, &results);
     }
 
-    fn is_split(&self, pass: &Pass<'_>) -> bool {
+    fn is_split(&self, pass: &ReductionPass<'_>) -> bool {
         self.plan.split_loops.intersects(VariableSet::of(pass.variables))
     }
 
-    fn identities(&self, pass: &Pass<'_>) -> Vec<Value<'b>> {
+    fn identities(&self, pass: &ReductionPass<'_>) -> Vec<Value<'b>> {
         let Method::Folds(folds) = &pass.method else { return Vec::new() };
         let identity = |fold: &Fold| {
             Element::constant(self.builder, fold.element_type, identity_of(fold.op, fold.element_type).bits(0))
@@ -167,7 +177,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
         folds.iter().map(|fold| fold.encode(identity(fold)).splat(pass.lanes)).collect()
     }
 
-    fn combine(&self, pass: &Pass<'_>, totals: &[Value<'b>], others: &[Value<'b>]) -> Vec<Value<'b>> {
+    fn combine(&self, pass: &ReductionPass<'_>, totals: &[Value<'b>], others: &[Value<'b>]) -> Vec<Value<'b>> {
         match &pass.method {
             Method::Folds(folds) => folds
                 .iter()
@@ -186,13 +196,14 @@ impl<'b, 'f> Emitter<'b, 'f> {
         }
     }
 
-    /// The inputs that a sum multiplies as it adds are needed only as their factors.
-    fn is_summed_product(&self, pass: &Pass<'_>, at: usize) -> bool {
+    /// Whether an input is a product that the sum computes with a fused multiply-add. Only its factors are then
+    /// emitted.
+    fn is_summed_product(&self, pass: &ReductionPass<'_>, at: usize) -> bool {
         matches!(&pass.method, Method::Folds(folds) if folds[at].op == BinaryOp::Add)
             && self.values.is_fusable_product(pass.inputs[at])
     }
 
-    fn reduction_loops(&mut self, pass: &Pass<'_>, depth: usize, totals: Vec<Value<'b>>) -> Vec<Value<'b>> {
+    fn reduction_loops(&mut self, pass: &ReductionPass<'_>, depth: usize, totals: Vec<Value<'b>>) -> Vec<Value<'b>> {
         let needed = |at: usize| match self.is_summed_product(pass, at) {
             true => self.formula.operands(pass.inputs[at]),
             false => [pass.inputs[at]].into_iter().collect(),
@@ -223,7 +234,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
         totals
     }
 
-    fn step(&self, pass: &Pass<'_>, totals: &[Value<'b>]) -> Vec<Value<'b>> {
+    fn step(&self, pass: &ReductionPass<'_>, totals: &[Value<'b>]) -> Vec<Value<'b>> {
         let updated = match &pass.method {
             Method::Folds(folds) => {
                 let update = |at: usize| match self.is_summed_product(pass, at) {

@@ -8,7 +8,7 @@ use hlo_indexing::{Atom, Index, Variable};
 use hlo_ir::{BinaryOp, Op};
 use kernel_ir::formula::{Combiner, Expression, Formula, NodeId, Reduction, Store, symbols};
 
-use super::plan::Plan;
+use super::plan::LoopPlan;
 
 /// With their operands, this many sums fit in 16 registers.
 const MAX_SUMS: i64 = 12;
@@ -20,7 +20,7 @@ const MIN_COST: f64 = 500_000.0;
 const MIN_BLOCKS: i64 = 16;
 
 /// The unrolled formula, if `plan` runs a single sum of products across the lanes of its own loop, or across short rows.
-pub(crate) fn unrolled(formula: &Formula, plan: &Plan) -> Option<Formula> {
+pub(crate) fn unrolled(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
     let [Reduction { inputs, combiner: Combiner::Simple(_), .. }] = &formula.reductions[..] else { return None };
     let along = match plan.vector {
         None => plan.reduction_vectors[0]?,

@@ -20,7 +20,8 @@ use super::memory::MAX_SHUFFLED_STRIDE;
 
 /// A longer row fills vectors well enough by itself.
 const MAX_ROW_LENGTH: i64 = 32;
-/// No vector has more lanes, so the last step can always move back to end at the last row.
+/// No vector has more lanes than this. So a partial last iteration can always start earlier, and load whole vectors
+/// that end at the last row.
 const MIN_ROWS: i64 = 64;
 /// If fewer than one in this many elements of a row are read, gathering them is as fast.
 const MAX_SPARSITY: i64 = 4;
@@ -40,7 +41,8 @@ pub(super) struct RowBlock {
 }
 
 impl RowBlock {
-    /// The block in which an access lies, if the loops inside the vector loop keep it within a short row.
+    /// If an access stays within one short row throughout the loops inside the vector loop, returns the index of that
+    /// row's first element and the row's length.
     fn around(formula: &Formula, vector: Variable, argument: usize, index: &Index) -> Option<(Index, i64)> {
         let row_length = index.stride_along(vector).filter(|length| (2..=MAX_ROW_LENGTH).contains(length))?;
         let inner = inner_variables(formula, vector, index);
@@ -62,7 +64,8 @@ impl RowBlock {
         is_inside.then(|| index.clone() + self.start.clone() * -1)
     }
 
-    /// The last step may read up to a vector beyond the columns.
+    /// The size of the block's local memory. It has a spare vector, because the last iteration may read that far past
+    /// the columns.
     pub(super) fn local_bytes(&self, lanes: u32) -> usize {
         (self.row_length as usize + 1) * lanes as usize * self.element_type.size_bytes()
     }

@@ -1,6 +1,8 @@
-//! Finds expensive values that a reduction over a row computes, and that the loop over the same row needs again.
+//! Finds expensive values that a reduction over a row computes, and that the result's loop over that row needs again.
 //!
-//! The `exp` of a softmax is one. It is kept in a row of local memory instead of being computed twice.
+//! A softmax computes `exp(x[i, k])` for its sum, and `exp(x[i, j])` for its result. The two nodes are *twins*: they
+//! differ only in the loop variable. The first is *staged*, which means that it is saved in a row on the stack, and the
+//! second becomes a load from that row.
 
 use hlo_indexing::{Atom, Variable, op_cost};
 use kernel_ir::formula::{Expression, Formula, NodeId, symbols};
@@ -8,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::plan::VectorLoop;
 
-/// A longer row would no longer stay in the first-level cache, beside the row that it is made from.
+/// A longer row would not fit in the first-level cache together with the row that it is computed from.
 const MAX_ROW_ELEMENTS: i64 = 4096;
 const MIN_STAGED_COST: usize = 6;
 const MAX_STAGED: usize = 2;
@@ -66,7 +68,7 @@ pub(super) fn find(
     staged
 }
 
-/// For each node, the node that it would be with `to` in the place of `from`, if the formula has one.
+/// For each node, the node that is equal to it except for using the variable `to` instead of `from`, if there is one.
 fn twins(formula: &Formula, from: Variable, to: Variable) -> Vec<Option<NodeId>> {
     let by_content: FxHashMap<_, _> = formula
         .nodes

@@ -1,8 +1,9 @@
-//! Lets a reduction over `bf16` take the even elements of a register in some lanes and the odd ones in others.
+//! Speeds up reductions over `bf16` by loading the even elements into some lanes and the odd elements into others.
 //!
-//! They are the low and high halves of its 32-bit words, so a shift or a mask widens them, where widening in order takes
-//! a shuffle as well. The totals are put back in order after the loop, so the result is the same. The vectors may run
-//! along the rows that are reduced or across columns, and the loop may have any length.
+//! A `bf16` widens to `f32` by becoming the high half of a 32-bit word. In a loaded register `a b c d`, the odd
+//! elements `b d` are high halves already, and need only a mask. The even elements `a c` need only a shift. Widening in
+//! the original order would take a shuffle as well. The totals are put back in order after the loop, so the result does
+//! not change. The vectors may run along the rows that are reduced or across columns, and the loop may have any length.
 
 use hlo_indexing::Variable;
 use hlo_ir::ElementType;
@@ -12,11 +13,12 @@ use kernel_ir::formula::{Expression, Formula, Node, NodeId, symbols};
 use super::Vectors;
 use super::plan::VectorLoop;
 
-/// Fewer do not repay putting the totals back in order.
+/// A loop with fewer iterations does not repay putting the totals back in order.
 const MIN_STEPS: i64 = 8;
 
-/// Whether the vectors along `along` that are made inside the loop over `reduced` can have their lanes in any order,
-/// and more of them are read from `bf16` arrays than from others, which need a shuffle to match.
+/// Whether permuting the lanes is possible and pays, for the vectors along `along` inside the loop over `reduced`. It
+/// is possible if every such vector is computed lane by lane from contiguous loads. It pays if most of those loads are
+/// of `bf16`, because each other load needs a shuffle to match.
 pub(super) fn reads_mostly_bf16(formula: &Formula, along: Variable, reduced: Variable) -> bool {
     let is_inside = |node: &&Node| node.variables.contains(along) && node.variables.contains(reduced);
     // A vector from outside the loop would have its lanes in the usual order.
@@ -38,7 +40,8 @@ pub(super) fn reads_mostly_bf16(formula: &Formula, along: Variable, reduced: Var
         })
 }
 
-/// Whether the loop over `reduced`, in which `vector` fills the lanes, is to run with its lanes split.
+/// Whether the reduction over `reduced` should separate the even and odd elements of its vectors, which run along
+/// `vector`.
 pub(super) fn suit(formula: &Formula, vector: VectorLoop, reduced: Variable, vectors: Vectors) -> bool {
     let step = if vector.variable == reduced { vector.lanes.into() } else { 1 };
     reduced.extent >= MIN_STEPS * step

@@ -1,4 +1,8 @@
-//! A dot or convolution becomes the strides of a contraction, and its one elementwise user its epilogue.
+//! Lowers a dot or a convolution to a contraction thunk.
+//!
+//! If the product's only user is an elementwise fusion, as in `relu(x @ w + bias)`, that fusion becomes the thunk's
+//! *epilogue*. The GEMM calls the epilogue on each finished part of the product, while that part is still in cache. The
+//! thunk is then emitted in the user's place, because the epilogue's other operands may be computed after the dot.
 
 use std::sync::Arc;
 
@@ -13,15 +17,16 @@ use crate::CompileError;
 use crate::kernel::Calling;
 use crate::kernels::FormulaId;
 
-/// A smaller product is still in the cache when the next kernel reads it.
+/// A smaller product needs no epilogue, because it is still in cache when the next kernel reads it.
 const MIN_EPILOGUE_ELEMENTS: usize = 4096;
 
-/// An epilogue walks short pieces of rows, which is slower than a kernel of its own. Beside the product and a result or
-/// two there is room for one more large array.
+/// The number of large arrays that an epilogue may read or write, counting the product. An epilogue visits short pieces
+/// of rows, so it streams through memory more slowly than a kernel of its own would.
 const MAX_EPILOGUE_STREAMS: usize = 4;
 
-/// A deep product prefetches those arrays while it multiplies. That saves 40% of Adam's update of large weights.
-/// Small ones are in the cache anyway, and waiting for their update would keep the factors alive for longer.
+/// A large, deep product has time to prefetch the epilogue's arrays while it multiplies, so it may have this many. That
+/// saves 40% of the time of Adam's update of large weights. Small weights gain nothing, because they are in cache
+/// anyway, and delaying their product until the update would keep its operands alive for longer.
 const MAX_HIDDEN_STREAMS: usize = 8;
 const MIN_HIDING_DEPTH: usize = 128;
 const MIN_HIDING_ELEMENTS: usize = 1 << 17;
@@ -32,13 +37,13 @@ struct Gemm {
     output: ValueId,
 }
 
-pub(super) struct Waiting {
+pub(super) struct PendingGemm {
     gemm: Gemm,
     epilogue: Template<FormulaId>,
 }
 
 impl Lowerer {
-    /// Adds no step if the GEMM is to wait for its epilogue.
+    /// Lowers a GEMM fusion. If the GEMM gets an epilogue, its step is added later, when that user is lowered.
     pub(super) fn gemm(&mut self, site: &mut Site<'_, Work>, calls: ComputationId) -> Result<(), CompileError> {
         let gemm =
             Gemm { name: site.instruction.name.clone(), product: Product::of(site, calls)?, output: site.results[0] };
@@ -46,13 +51,14 @@ impl Lowerer {
             [&gemm.product.columns, &gemm.product.depth].map(|axes| axes.iter().map(|axis| axis.size).product());
         match self.epilogue(site, sizes)? {
             Some((user, epilogue)) => {
-                drop(self.waiting_gemms.insert((site.computation_id, user), Waiting { gemm, epilogue }))
+                drop(self.waiting_gemms.insert((site.computation_id, user), PendingGemm { gemm, epilogue }))
             }
             None => site.push_step(gemm_step(gemm, None, vec![Write::new(site.results[0], None)])),
         }
         Ok(())
     }
 
+    /// The user of this GEMM and that user's formula, if the user can be an epilogue.
     fn epilogue(
         &mut self,
         site: &Site<'_, Work>,
@@ -92,14 +98,15 @@ impl Lowerer {
 
     pub(super) fn gemm_with_epilogue(
         &mut self,
-        Waiting { mut gemm, epilogue }: Waiting,
+        PendingGemm { mut gemm, epilogue }: PendingGemm,
         operands: &[ValueId],
         results: &[ValueId],
     ) -> Step<Work> {
         let mut writes: Vec<Write> =
             results.iter().enumerate().map(|(at, &value)| epilogue.write(at, value, operands)).collect();
         let separate = gemm.output;
-        // The product is made in the memory of a result if there is one that can replace it element by element.
+        // If one of the epilogue's results can overwrite the product element by element, the GEMM writes the product
+        // into that result's memory.
         match writes.iter_mut().find(|write| write.may_share.contains(&separate)) {
             Some(write) => (gemm.output, write.may_share) = (write.value, Default::default()),
             None => writes.push(Write::new(separate, None)),

@@ -31,8 +31,8 @@ pub(crate) struct Lowerer {
     pub(crate) kernels: Kernels,
     /// A fusion in a computation that is inlined many times is turned into formulas once.
     templates: FxHashMap<ComputationId, Vec<Template<FormulaId>>>,
-    /// GEMMs that wait to be emitted with their epilogue, by the fusion that is to become it.
-    waiting_gemms: FxHashMap<(ComputationId, InstrId), gemm::Waiting>,
+    /// The GEMMs that will be emitted with an epilogue, keyed by the fusion that is to be the epilogue.
+    waiting_gemms: FxHashMap<(ComputationId, InstrId), gemm::PendingGemm>,
 }
 
 impl Backend for Lowerer {

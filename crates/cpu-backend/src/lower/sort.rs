@@ -20,7 +20,8 @@ pub(super) fn total_order(element_type: ElementType) -> KeyEncoding {
     }
 }
 
-/// Whether an operand of `instruction` only numbers the elements of a sort, which the runtime does by itself.
+/// Whether an operand of a sort is an `iota` along the sorted dimension, as in `argsort`. The runtime can produce those
+/// positions itself, so the operand need not be computed.
 pub(super) fn is_implied(
     module: &Module,
     computation: &Computation,
@@ -139,7 +140,7 @@ fn key(comparator: &Computation, id: InstrId) -> Option<SortKey> {
     let encoding = match element_type.kind() {
         ElementKind::Float if element_type.bits() < 16 => return None,
         ElementKind::Signed if element_type.bits() < 8 => return None,
-        // A partial order does not say where NaNs go, so any place is right.
+        // A partial order leaves the place of NaNs unspecified, so putting them last is correct.
         ElementKind::Float if is_canonical || order == Order::Partial => KeyEncoding::NanLast(element_type),
         _ => total_order(element_type),
     };

@@ -4,7 +4,7 @@ use hlo_indexing::{Variable, VariableSet};
 use kernel_ir::Value;
 
 use super::emit::Emitter;
-use super::plan::{LANES, Plan, is_worth_sharing, places};
+use super::plan::{LANES, ThreadPlan, is_worth_sharing, places};
 use super::{Geometry, both, coordinates, count, digits, div_ceil, limited};
 
 /// The threads that share a loop. Those of one block have numbers that differ only in a run of bits.
@@ -25,7 +25,7 @@ pub(super) type Body<'a, 'b, 'f> =
     &'a mut dyn FnMut(&mut Emitter<'b, 'f>, Option<Value<'b>>, Carried<'b>) -> Carried<'b>;
 
 impl<'b, 'f> Emitter<'b, 'f> {
-    pub(super) fn rows(&mut self, plan: &Plan) -> Geometry {
+    pub(super) fn rows(&mut self, plan: &ThreadPlan) -> Geometry {
         self.vectorized = plan.vectorized;
         let (outer, inner) = self.formula.variables.split_at(plan.row_depth);
         let ([block, thread], lanes) = (coordinates(self.builder, self.index_type), self.lanes_along(outer));

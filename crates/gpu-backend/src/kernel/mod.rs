@@ -55,7 +55,7 @@ pub(crate) fn emit_formula(
     match transpose::Transposition::find(formula) {
         Some(transposition) => emitter.transpose(&transposition),
         None if formula.accumulation.is_some() => emitter.scatter_directly(),
-        None => emitter.rows(&plan::Plan::new(formula)),
+        None => emitter.rows(&plan::ThreadPlan::new(formula)),
     }
 }
 

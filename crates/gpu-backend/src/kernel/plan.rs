@@ -29,7 +29,7 @@ pub(super) const LANES: u32 = 4;
 const MIN_VECTORIZED_ELEMENTS: i64 = 4096;
 const MAX_VECTORIZED_COST: usize = 128;
 
-pub(crate) struct Plan {
+pub(crate) struct ThreadPlan {
     /// How many of the outermost variables make the rows.
     pub(crate) row_depth: usize,
     pub(super) team_size: i64,
@@ -85,7 +85,7 @@ fn vectorized(formula: &Formula) -> VariableSet {
     VariableSet::of(&innermost.filter(|_| cost(formula) <= MAX_VECTORIZED_COST).filter(gains).collect::<Vec<_>>())
 }
 
-impl Plan {
+impl ThreadPlan {
     pub(crate) fn new(formula: &Formula) -> Self {
         let (variables, vectorized) = (&formula.variables[..], vectorized(formula));
         let depth_of = |place: VariableSet| {

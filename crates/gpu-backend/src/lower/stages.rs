@@ -8,7 +8,7 @@ use hlo_indexing::{Index, Variable, VariableSet};
 use kernel_ir::formula::{Expression, Formula, NodeId, Store};
 
 use super::{Launch, Lowerer, Work, push_launches, scratch};
-use crate::kernel::plan::Plan;
+use crate::kernel::plan::ThreadPlan;
 use crate::kernel::{Totals, count};
 
 impl Lowerer<'_> {
@@ -19,7 +19,7 @@ impl Lowerer<'_> {
         mut formula: Formula,
         reads: &mut Vec<Part>,
     ) -> Result<Formula, CompileError> {
-        while let plan = Plan::new(&formula)
+        while let plan = ThreadPlan::new(&formula)
             && plan.wanted_segments() > 1
             && formula.accumulation.is_none()
         {
@@ -28,7 +28,7 @@ impl Lowerer<'_> {
                 let place = formula[results(&formula, reduction)[0]].variables;
                 let rows: Vec<Variable> =
                     formula.variables.iter().copied().filter(|&row| place.contains(row)).collect();
-                let segments = Plan::new(&isolated(&formula, reduction, &rows)).wanted_segments();
+                let segments = ThreadPlan::new(&isolated(&formula, reduction, &rows)).wanted_segments();
                 if let Some(segment) = unused_variable(&formula, segments).filter(|_| segments > 1) {
                     let variables = [&[segment], &rows[..]].concat();
                     let partial =

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{ModuleVariable, ModuleVariables, Opcode, decode};
 use crate::fault::PtxError;
-use crate::kernel::{Action, Kernel, Preset, RowId, Space, Step, Variable, WARP_SIZE};
+use crate::kernel::{Action, Kernel, MicroOp, Preset, RowId, Space, Variable, WARP_SIZE};
 use crate::machine::variable_address;
 
 /// Takes the results that nothing reads, and stands for operands that an instruction does not have.
@@ -145,7 +145,7 @@ impl<'a, 'm> Scope<'a, 'm> {
 
     /// Adds a step to the current instruction.
     pub(super) fn push(&mut self, action: Action) {
-        self.kernel.steps.push(Step { action, guard: None, line: 0, starts_instruction: false });
+        self.kernel.steps.push(MicroOp { action, guard: None, line: 0, starts_instruction: false });
     }
 
     pub(super) fn add(&mut self, statement: &Statement<'a>) -> Result<(), PtxError> {
@@ -176,7 +176,7 @@ impl<'a, 'm> Scope<'a, 'm> {
 
     /// Ends the kernel and resolves its branches.
     pub(super) fn finish(&mut self, line: u32) -> Result<(), PtxError> {
-        self.kernel.steps.push(Step { action: Action::Exit, guard: None, line, starts_instruction: false });
+        self.kernel.steps.push(MicroOp { action: Action::Exit, guard: None, line, starts_instruction: false });
         for &(index, name) in &self.branches {
             let step = &mut self.kernel.steps[index];
             let line = step.line;

@@ -7,13 +7,14 @@ use super::{input_dilation, thin_products};
 use crate::PassOptions;
 use crate::node::Node;
 
-/// Below this many multiplications per matrix, packing and dispatch cost more than generated code takes in all.
+/// Below this many multiplications for each matrix, the GEMM's packing and dispatch take longer than a generated loop
+/// takes for the whole product.
 const MIN_GEMM_MULTIPLICATIONS: usize = 2048;
 
 /// With fewer output features per group, as in a depthwise convolution, vectors are better filled across groups.
 const MIN_GEMM_FEATURES_PER_GROUP: usize = 4;
 
-/// Whether `op` is a dot or convolution for a tiled matrix product, rather than for a loop with a sum.
+/// Whether `op` is a dot or a convolution that goes to the GEMM. Any other is fused as a loop with a sum.
 pub(crate) fn runs_as_gemm(op: &Op, [lhs, rhs]: [&ArrayShape; 2], result: &ArrayShape, options: PassOptions) -> bool {
     if options.target.vectorizes_thin_products && thin_products::is_thin(op, [lhs, rhs], result) {
         return false;
@@ -39,7 +40,7 @@ pub(crate) fn runs_as_gemm(op: &Op, [lhs, rhs]: [&ArrayShape; 2], result: &Array
     has_kernel && matrix_size > 1 && depth > 1 && is_large
 }
 
-/// Emits `op` with the type that it sums in as its result, followed by a conversion.
+/// Emits `op` with its accumulator's type as its result type, and then converts to the type of `result`.
 pub(super) fn accumulated<'e>(
     mut op: Op,
     operands: [Node<'e>; 2],

@@ -14,22 +14,22 @@ use super::contraction;
 use crate::PassOptions;
 use crate::node::Node;
 
-/// Beyond these the holes are stored after all, since the compile time would have no bound.
+/// Beyond these limits the input is padded with zeros instead, which keeps the compile time bounded.
 const MAX_PHASES: i64 = 1 << 12;
 const MAX_CONVOLUTIONS: usize = 1 << 10;
 
-/// With this many periods, one more is cheaper than cutting a run in two.
+/// With this many periods, computing one extra period is cheaper than splitting a run into two convolutions.
 const MIN_SHIFTED_PERIODS: i64 = 16;
 
 /// Consecutive phases. The first uses the taps from `first_tap` on, and each later one the taps just before those.
 struct Run {
     phases: i64,
     first_tap: i64,
-    /// For each phase. Without any, the outputs are zero.
+    /// The number of taps of each phase. If there are none, the run's outputs are zero.
     taps: i64,
     /// The element of the input that the first tap meets in the first period. It may lie in the padding.
     first_input: i64,
-    /// The periods in which the run has an output.
+    /// The number of periods in which the run has an output.
     periods: i64,
 }
 
@@ -37,7 +37,7 @@ struct Run {
 struct Split {
     dim: usize,
     runs: Vec<Run>,
-    /// The outputs by which the first period starts early, so that it starts with a whole run.
+    /// The first period begins this many outputs before the real first output, so that it begins with a whole run.
     shift: i64,
     /// The distance between the taps of one phase.
     tap_step: i64,

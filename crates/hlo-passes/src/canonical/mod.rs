@@ -1,4 +1,4 @@
-//! Puts ops in the forms that fuse and run well, and that `hlo-indexing` describes.
+//! Rewrites ops into the canonical forms that fusion and `hlo-indexing` expect, and that run fast.
 
 mod contraction;
 mod input_dilation;
@@ -29,7 +29,7 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
     };
     rewrite(module, applies, |_, instruction, operands| {
         Ok(match &instruction.op {
-            // It has done its job, which was to keep its operand from being shared with an equal value.
+            // The barrier only had to keep simplification away from its operand, and simplification is over.
             Op::OptBarrier => Some(operands[0]),
             Op::Dot(_) => Some(contraction::accumulated(
                 instruction.op.clone(),
@@ -43,7 +43,7 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
             Op::Reduce { .. } if options.target.splits_long_reductions => None,
             Op::Reduce { dimensions, combiner } => reduce::in_two_stages(operands, dimensions, *combiner),
             Op::ReduceWindow { window, combiner } => Some(window::reduce_window(operands, window, *combiner)),
-            // The runtime takes a branch by its number, and true is 1.
+            // The runtime selects a branch by an integer. True converts to 1, so the true branch must come second.
             Op::Conditional { branches } => (operands[0].element_type() == ElementType::Pred).then(|| {
                 let swapped = Op::Conditional { branches: vec![branches[1], branches[0]] };
                 let operands = [operands[0].convert(ElementType::S32), operands[2], operands[1]];
@@ -54,7 +54,8 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
     })
 }
 
-/// The runtime orders whole bytes in the usual encodings only.
+/// Widens the operand of a top-k if the runtime cannot order its type: signed integers narrower than a byte, and floats
+/// narrower than 16 bits.
 fn top_k_of_whole_bytes<'e>(instruction: &Instruction, operand: Node<'e>) -> Option<Node<'e>> {
     let narrow = operand.element_type();
     let wide = match narrow.kind() {

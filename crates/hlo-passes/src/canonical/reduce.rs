@@ -1,6 +1,8 @@
-//! Splits a large reduction into blocks, so that it runs in parallel and reads memory in order.
+//! Splits a large reduction into two stages, so that it runs in parallel and reads memory in order.
 //!
-//! The blocks depend on the shape alone, so the result does not depend on the number of threads.
+//! For example, the sum of an `f32[1048576]` is reshaped to `f32[16,65536]`. Threads share the sums of the 16 rows, and
+//! a second reduction adds up the 16 results. The blocks depend on the shape alone, so the result does not depend on
+//! the number of threads.
 
 use hlo_indexing::{identity_of, simple_combiner};
 use hlo_ir::{ComputationId, Dims};
@@ -11,7 +13,7 @@ use crate::node::Node;
 /// Smaller reductions run on one thread, from its cache.
 const MIN_SPLIT_ELEMENTS: usize = 1 << 16;
 
-/// A reduction along rows is parallel by itself if it has this many of them.
+/// A reduction along rows needs no splitting if it has this many rows, because threads can share them.
 const ENOUGH_ROWS: usize = 8;
 
 /// A block of a reduction down columns is read once per vector of columns, so it should stay in the cache.
@@ -27,7 +29,7 @@ pub(super) fn in_two_stages<'e>(operands: &[Node<'e>], reduced: &[usize], combin
         return None;
     }
     let op = simple_combiner(&input.emitter().callee(combiner))?;
-    // Rows too short for a vector are taken as columns at first, and summed when they are all that is left.
+    // Innermost reduced dimensions that are too short to fill a vector are left for the second stage.
     let row_start = (0..dims.len()).rfind(|dim| !reduced.contains(dim)).map_or(0, |kept| kept + 1);
     let (all_reduced, has_short_rows) = (reduced, dims[row_start..].iter().product::<usize>() < MIN_ROW_LENGTH);
     let reduced: Dims = reduced.iter().copied().filter(|&dim| dim < row_start || !has_short_rows).collect();
@@ -39,7 +41,7 @@ pub(super) fn in_two_stages<'e>(operands: &[Node<'e>], reduced: &[usize], combin
         _ => (COLUMN_BLOCK_ELEMENTS / columns).max(2 * MIN_BLOCK_LENGTH),
     };
 
-    // A block takes the innermost reduced dimensions whole, and a divisor of the next one.
+    // A block covers the innermost reduced dimensions completely, and a divisor of the next reduced dimension.
     let (mut block_length, mut within_block) = (1, Dims::new());
     let mut candidates = (0..dims.len()).rev().filter(|dim| reduced.contains(dim));
     let split = loop {

@@ -1,4 +1,9 @@
-//! `reduce-window`: padding becomes a `pad`, and a running total takes linear time instead of quadratic.
+//! Canonicalizes `reduce-window`: padding becomes a `pad`, and a running total takes linear time instead of quadratic.
+//!
+//! JAX writes `cumsum` as a window as long as the array. Here the array is cut into blocks, and a running total is
+//! taken within each. The blocks' last elements get a running total of their own, recursively, which is then added to
+//! the following blocks. With blocks of 2, `1 2 | 3 4` gives `1 3 | 3 7`, and adding 3 to the second block gives `1 3 6
+//! 10`.
 
 use hlo_indexing::{identity_of, simple_combiner};
 use hlo_ir::{BinaryOp, Computation, ComputationId, Dims, Op, PadDim, Shape, WindowDim};

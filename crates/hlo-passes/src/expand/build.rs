@@ -26,7 +26,7 @@ pub(super) fn assemble<'e>(
     leaves: &mut dyn Iterator<Item = Node<'e>>,
 ) -> Node<'e> {
     match shape {
-        // A `bitcast` that follows has already been spelled out, so the layout may be dropped.
+        // Any `bitcast` of this value has already been expanded, so the layout no longer matters.
         Shape::Array(array) => leaves.next().unwrap_or_else(|| zeros(emitter, array)),
         Shape::Tuple(shapes) => {
             emitter.tuple(&shapes.iter().map(|shape| assemble(emitter, shape, leaves)).collect::<Vec<_>>())
@@ -111,7 +111,7 @@ pub(super) fn counted_loop<'e>(
     (0..length).map(|position| result.element(position)).collect()
 }
 
-/// Walks `computation` with `arguments` for its parameters; `emit` gives the value of every other instruction.
+/// Evaluates `computation` on `arguments`, calling `emit` for the value of each instruction that is not a parameter.
 pub(super) fn replay<'e>(
     computation: &Computation,
     arguments: &[Node<'e>],

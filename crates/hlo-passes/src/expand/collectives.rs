@@ -1,8 +1,11 @@
-//! Spells every collective with four that only move the bytes of one array: an all-gather or an all-to-all along the
-//! first dimension, a permute and a broadcast.
+//! Rewrites every collective in terms of four that only move the bytes of one array: an all-gather and an all-to-all
+//! along the first dimension, a permute and a broadcast.
 //!
-//! A reduction brings the members' values for an element to one place, where an ordinary kernel combines them from the
-//! first member to the last. So any combiner and any type work on any device, and no transport can change the order.
+//! A reduction first brings all members' values for an element to one device. There an ordinary kernel combines them,
+//! from the first member to the last. For example, in an all-reduce of `[a0, a1]` and `[b0, b1]` on two devices, an
+//! all-to-all gives `[a0, b0]` to the first device and `[a1, b1]` to the second. Each adds its pair, and an all-gather
+//! gives both sums to both devices. So any combiner and any type work on any device, and no transport can change the
+//! order.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +19,8 @@ use crate::PassError;
 use crate::emit::{Emitter, rewrite};
 use crate::node::Node;
 
-/// An all-reduce that gathers no more than this is bound by latency, and takes one exchange instead of two.
+/// An all-reduce of at most this many bytes in all is limited by latency. It gathers every operand on every device,
+/// which takes one exchange instead of two.
 const MAX_GATHERED_BYTES: usize = 32 << 10;
 
 /// The members of a larger group are combined by a loop, so that code does not grow with the cluster.
@@ -39,7 +43,7 @@ pub(crate) fn run(module: Module) -> Result<Module, PassError> {
                 let results = expand(collective, &config, operands);
                 let has_operands_first = collective.is_start && collective.kind != CollectiveKind::AllReduce;
                 let echoed = if has_operands_first { operands } else { &[] };
-                // The rest is the context of a start.
+                // The remaining arrays are the context of an asynchronous start, and are filled with zeros.
                 assemble(emitter, &instruction.shape, &mut echoed.iter().copied().chain(results))
             }
             Op::CollectiveDone(CollectiveKind::AllReduce) => operands[0],
@@ -104,7 +108,7 @@ fn piece_sizes(dims: &[usize], dimension: usize, count: usize) -> [usize; 2] {
     [dims[..dimension].iter().product(), dims[dimension..].iter().product::<usize>() / count]
 }
 
-/// A row for each of `count` equal pieces along `dimension`.
+/// Cuts `array` into `count` equal pieces along `dimension`, and returns a matrix with a row for each piece.
 fn split(array: Node, dimension: usize, count: usize) -> Node {
     let [outer, inner] = piece_sizes(&array.dims(), dimension, count);
     array.reshape(&[outer, count, inner]).transpose(&[1, 0, 2]).reshape(&[count, outer * inner])
@@ -147,7 +151,8 @@ fn all_reduce<'e>(
     results
 }
 
-/// The groups have one size. Each member of a large reduction combines one piece, so it sends its operand about twice.
+/// All-reduces one row, among groups that must all have the same size. In a large reduction each member combines one
+/// piece, so it sends about twice its operand's size.
 fn all_reduce_row<'e>(operand: Node<'e>, groups: &Groups, combiner: ComputationId) -> Node<'e> {
     let (size, length) = (groups[0].len(), operand.dims()[1]);
     if operand.array().size_bytes().saturating_mul(size) <= MAX_GATHERED_BYTES {

@@ -1,4 +1,5 @@
-//! Spells out what layouts mean to `bitcast` and custom calls, and replaces the custom calls that are plain ops.
+//! Turns the layouts of `bitcast` and of custom calls into explicit transposes, so that every array can be row-major.
+//! Also replaces the custom calls that stand for ordinary ops.
 
 use hlo_ir::{ArrayShape, CustomCall, Dims, ElementType, Instruction, Module, Op, Shape, UnaryOp};
 
@@ -7,7 +8,7 @@ use crate::PassError;
 use crate::emit::{Emitter, rewrite};
 use crate::node::Node;
 
-/// Afterwards no layout carries meaning, and a `bitcast` of row-major bytes remains only where no conversion does it.
+/// Afterwards no layout has any meaning. A `bitcast` remains only where no conversion can reinterpret the bytes.
 pub(crate) fn run(module: Module) -> Result<Module, PassError> {
     rewrite(module, |instruction, _| applies(&instruction.op), expand)
 }
@@ -40,7 +41,7 @@ fn expand<'e>(
         Op::CustomCall(call) => row_major_call(emitter, instruction, call, operands),
         _ => from_physical(to_physical(operands[0], &operands[0].array()), instruction.array()),
     };
-    // A bitcast of this value has yet to read the declared layout from it.
+    // A later `bitcast` of this value reads the declared layout from it, so a copy keeps that layout.
     let lost_layout = instruction.shape.as_array().is_some() && value.shape() != instruction.shape;
     Ok(Some(if lost_layout { emitter.push(Op::Copy, &[value], instruction.shape.clone()) } else { value }))
 }
@@ -69,7 +70,8 @@ fn approx_top_k<'e>(call: &CustomCall, operands: &[Node<'e>], shape: &Shape) -> 
     from_parts(emitter, shape, &starts)
 }
 
-/// The handler sees logical dimensions over bytes that are in the order it asked for.
+/// Rewrites a call so that its handler gets arrays with the logical dimensions, but with bytes in the layout that it
+/// asked for.
 fn row_major_call<'e>(
     emitter: &'e Emitter<'e>,
     instruction: &Instruction,
@@ -121,7 +123,8 @@ fn from_physical<'e>(bytes: Node<'e>, shape: &ArrayShape) -> Node<'e> {
     retype(bytes, shape.element_type(), &physical_dims).transpose(&inverse)
 }
 
-/// As `reinterpret`, but with elementwise ops where each element stays one, since those fuse and may be in a combiner.
+/// Like `reinterpret`, but uses elementwise ops if the elements keep their size. Those ops fuse, and are allowed in a
+/// combiner.
 fn retype<'e>(bytes: Node<'e>, to: ElementType, dims: &[usize]) -> Node<'e> {
     let from = bytes.element_type();
     let is_one_to_one = from != to && from.size_bytes() == to.size_bytes() && !from.is_complex() && !to.is_complex();

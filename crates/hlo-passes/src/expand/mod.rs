@@ -1,4 +1,4 @@
-//! Expanders: they spell ops with simpler ones, so that a code generator has fewer to know.
+//! Expanders: they rewrite ops in terms of simpler ones, so that a backend has fewer to implement.
 //!
 //! They run in the order `layouts`, `collectives`, `sequential`, `rng`, `composite`, `complex`, `combiners`, and leave
 //! dead instructions and computations behind.

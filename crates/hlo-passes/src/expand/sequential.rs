@@ -1,7 +1,7 @@
-//! Turns into loops the ops whose steps must each happen, and in order: `scan`, and any op that applies a computation
-//! which draws random numbers or has a side effect.
+//! Rewrites as loops the ops whose steps must all run, and in order. Those are `scan`, and any op whose combiner or
+//! other computation draws random numbers or has a side effect.
 //!
-//! This comes before simplification, which takes such ops to be pure, and would share or drop them.
+//! This pass runs before simplification, which assumes that such ops are pure, and would share or drop them.
 
 use hlo_ir::{Computation, Instruction, Module, Op};
 

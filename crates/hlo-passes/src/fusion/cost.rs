@@ -1,4 +1,4 @@
-//! What each op is to fusion, and what it costs to compute a value again.
+//! Classifies ops by how they can be fused, and estimates the cost of recomputing a value.
 
 use hlo_indexing::op_cost;
 use hlo_ir::{Computation, InstrId, Instruction, Op};
@@ -6,20 +6,20 @@ use hlo_ir::{Computation, InstrId, Instruction, Op};
 use crate::PassOptions;
 use crate::canonical::runs_as_gemm;
 
-/// A `concatenate` computed in place evaluates every piece for every element.
+/// An inlined `concatenate` evaluates every piece for every element, so one with more pieces than this is stored.
 const MAX_INLINED_PIECES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
-    /// Never part of a fusion.
+    /// The op is never part of a fusion.
     Opaque,
-    /// Only index arithmetic, so it is repeated wherever it is used.
+    /// The op only changes indices, or needs no operand, so repeating it costs almost nothing.
     View,
-    /// One step per element.
+    /// The op does a fixed amount of work for each element.
     Map,
-    /// A loop per element.
+    /// The op runs a loop for each element.
     Reduction,
-    /// A fusion can end in it but not contain it.
+    /// The op can be the root of a fusion, but cannot be inlined into another op.
     Root,
     /// The root of a fusion whose other members only describe how the GEMM reads its operands.
     Gemm,
@@ -52,14 +52,17 @@ pub(super) fn role(computation: &Computation, instruction: &Instruction, options
     }
 }
 
-/// What computing one element of a value takes, back to the values that are likely to be stored anyway.
+/// The cost of computing one element of a value from the nearest values that are likely to be stored anyway.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Recomputation {
+    /// The number of vector instructions, roughly.
     pub(super) cost: usize,
-    /// The bytes loaded from arrays as large as the value. Smaller ones stay in the cache.
+    /// The bytes that are loaded from arrays about as large as the value. Smaller arrays are assumed to stay in cache.
     pub(super) loaded_bytes: usize,
 }
 
+/// Estimates the cost for every instruction. An operand's cost is included if the operand is a view, or an elementwise
+/// op with no other user, because it would be recomputed too. Any other operand counts as a load.
 pub(super) fn recomputations(computation: &Computation, roles: &[Role]) -> Vec<Recomputation> {
     let mut last_user: Vec<Option<InstrId>> = vec![None; roles.len()];
     let mut is_shared = vec![false; roles.len()];

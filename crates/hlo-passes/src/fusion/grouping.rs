@@ -1,9 +1,47 @@
-//! Decides which values are stored. Each of those is the root of a group, with the work that only it needs.
+//! Decides which values are stored in memory, and which are inlined into the loops of their users.
 //!
-//! Users are visited before their operands, so a value is judged knowing every position at which every group reads it,
-//! and thus exactly how often computing it in place would repeat it.
+//! A *group* is one future kernel: a stored value, called its root, with all the instructions that are inlined into it.
+//! An instruction may be inlined into several groups.
+//!
+//! # The rule
+//!
+//! Inlining a value saves storing and loading it, but may compute its elements more than once. So the pass counts. It
+//! visits the instructions from last to first, so that all users of a value have been placed before the value is. Each
+//! user has left a *use*: its group, and the symbolic position that it reads, such as `[i, j]` or `[i]`. The loop
+//! variables in that position give the use's *trips*, the number of elements that inlining would compute for it. The
+//! value is then inlined into all the loops that use it, or stored, according to its [`Role`]:
+//!
+//! | Role | Inlined if |
+//! |---|---|
+//! | A view, such as a broadcast | It is only index arithmetic, so almost always |
+//! | An elementwise op with one use | The trips do not exceed its elements, so nothing is computed twice |
+//! | Any other elementwise op | It has at most four uses, and recomputing it is cheaper than storing and loading it |
+//! | A reduction | It has one use, nothing is computed twice, and the group's loops stay vectorized and parallel |
+//! | Anything else | Never |
+//!
+//! Groups are also limited in size. [`Grouper::decide`] has the exact conditions, each with its reason. A stored value
+//! starts a new group, and an inlined value passes its uses on to its own operands.
+//!
+//! # Example
+//!
+//! Take a softmax over the rows of `x: f32[64,1000]`, leaving out the maximum:
+//!
+//! ```text
+//! e = exp(x)    s = reduce-sum(e)    b = broadcast(s)    y = divide(e, b)
+//! ```
+//!
+//! 1. `y` is the result, so it is stored. Its group loops over `i < 64` and `j < 1000`, and uses `e[i, j]` and `b[i,
+//!    j]`.
+//! 2. `b` is a view, and is inlined. That leaves one use of `s[i]`.
+//! 3. `s[i]` does not depend on `j`, so it is computed outside that loop: 64 trips for 64 elements. It is inlined,
+//!    which adds a loop over `k < 1000` and a use of `e[i, k]`.
+//! 4. `e` has two uses, and 128,000 trips for 64,000 elements. An `exp` is too expensive to repeat in general. But both
+//!    uses read one row in one group, so the row of `x` is still in cache, and `e` is inlined.
+//!
+//! The result is one kernel. Had the sum run down the columns, step 3 would find `s[j]` inside the loop over `i`, with
+//! 64,000 trips for 1,000 elements. Then `s` would be stored, and so would `e`, which two groups would use.
 
-use hlo_indexing::{Atom, Index, Loops, Position, Start, VariableSet, linearize};
+use hlo_indexing::{Atom, Index, Loops, Position, RuntimeStart, VariableSet, linearize};
 use hlo_ir::{Computation, ElementType, InstrId, Instruction, Module, Op};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
@@ -13,22 +51,24 @@ use super::overwrites::{Overwrites, storage_of, update_targets};
 use crate::PassOptions;
 use crate::log::log_decision;
 
-/// LLVM's time grows faster than a kernel does, and the emitters recurse through one.
+/// The most instructions in a group. LLVM's time grows faster than a kernel's size, and the emitters recurse through a
+/// group.
 pub(super) const MAX_GROUP_SIZE: usize = 320;
-/// Leaves room for the variables of one more reduction, and for splitting loops.
+/// The most loop variables in a group. The limit leaves room for one more reduction, and for splitting loops later.
 pub(super) const MAX_GROUP_VARIABLES: usize = 16;
-/// Chains of reshapes and transposes can double an index expression at each step.
+/// The most terms in a position. Each reshape or transpose in a chain can double the size of an index expression.
 const MAX_INDEX_ATOMS: usize = 64;
-/// A value that several groups need is computed in each if that is no dearer than storing and loading it.
+/// An op that costs at most this many instructions is no more expensive to repeat than to store and load.
 const MAX_DUPLICATED_COST: usize = 3;
 const MAX_DUPLICATES: usize = 4;
-/// A row that is still in the cache is worth much more recomputation, such as the `exp` of a softmax.
+/// A much more expensive op, such as the `exp` of a softmax, may be repeated if its operand's row is still in cache.
 const MAX_ROW_RECOMPUTED_COST: usize = 32;
-/// Work this small is never worth a kernel of its own.
+/// Computing this many elements costs less than calling another kernel.
 pub(super) const NEGLIGIBLE_TRIPS: usize = 256;
 /// A reduction this short is unrolled, or at least does not decide how its kernel is vectorized.
 const SHORT_REDUCTION: usize = 16;
-/// A kernel is split over threads outside its reductions, so it needs this many of them.
+/// Threads divide only the loops outside a kernel's reductions. So a kernel with at least `MIN_PARALLEL_ELEMENTS`
+/// elements must keep this many rows outside its reductions.
 pub(super) const MIN_PARALLEL_ROWS: usize = 8;
 pub(super) const MIN_PARALLEL_ELEMENTS: usize = 1 << 14;
 /// How far to search the update of an in-place op for a read of the array being updated.
@@ -40,14 +80,16 @@ pub(super) struct Group {
     pub(super) root: InstrId,
     pub(super) role: Role,
     pub(super) loops: Loops,
-    /// The root and what is computed in place for it.
+    /// The root and the instructions that are inlined into it.
     pub(super) members: Vec<InstrId>,
-    /// The members, counted once for each position at which they are computed.
+    /// The number of members, each counted once for every position at which it is computed.
     pub(super) size: usize,
-    /// The stored values that it reads, and where. The arrays that it updates in place are not listed.
+    /// The stored values that the group reads, with the positions. Arrays that the group updates in place are not
+    /// listed.
     pub(super) loads: Vec<(InstrId, Position)>,
     pub(super) has_column_reduction: bool,
-    /// It saves part of an array that is about to be updated in place, so it must not wait for other work.
+    /// Whether the group copies part of an array that is about to be updated in place. Such a group must run before the
+    /// update, so it is never merged with later work.
     pub(super) is_early_read: bool,
 }
 
@@ -58,6 +100,7 @@ struct Site {
     piece: usize,
 }
 
+/// A read of a value by a kernel, at a position that is an expression in the kernel's loop variables.
 struct Use {
     site: Site,
     position: Position,
@@ -105,6 +148,8 @@ pub(super) fn group(module: &Module, computation: &Computation, options: PassOpt
 }
 
 impl Grouper<'_> {
+    /// Inlines an instruction into its users or stores it. GEMMs and loops can inline different things, so the two
+    /// kinds of user are decided separately, and a value is stored if either kind needs that.
     fn visit(&mut self, id: InstrId, instruction: &Instruction) {
         let (role, uses) = (self.roles[id.index()], std::mem::take(&mut self.uses[id.index()]));
         let is_pinned = matches!(instruction.op, Op::Parameter { .. } | Op::CustomCall(_) | Op::Collective(_))
@@ -143,7 +188,7 @@ impl Grouper<'_> {
         if !self.must_store[id.index()] {
             return;
         }
-        // A stored reshape is the same memory as its operand, and a stored constant is data.
+        // A stored reshape shares its operand's memory, and a stored constant is data, so neither needs a kernel.
         if role != Role::Opaque && !matches!(instruction.op, Op::Reshape | Op::Constant(_)) {
             return self.start_group(id, instruction, role, is_early_read);
         }
@@ -171,6 +216,7 @@ impl Grouper<'_> {
         }
     }
 
+    /// Starts the group that computes a stored value. The loops of an in-place update cover only the updated elements.
     fn start_group(&mut self, root: InstrId, instruction: &Instruction, role: Role, is_early_read: bool) {
         let computation = self.computation;
         let targets = update_targets(instruction);
@@ -195,8 +241,8 @@ impl Grouper<'_> {
             is_early_read,
         });
         if is_concatenation {
-            // Each piece gets loops of its own, unless the pieces are interleaved. Reading a piece as the start of the
-            // whole prices it closely enough.
+            // Each piece will get loops of its own, unless the pieces are interleaved. For counting trips, it is close
+            // enough to treat every piece as the leading part of the result.
             let shares_loops =
                 self.options.target.interleaves_concatenations && hlo_indexing::interleaves(computation, instruction);
             for (number, &piece) in instruction.operands.iter().enumerate() {
@@ -221,8 +267,8 @@ impl Grouper<'_> {
                 self.add_use(indices, site, Position::from([]));
             }
             targets.iter().for_each(|target| self.must_store[target.index()] = true);
-            // One element is read before it is written. With more, the elements that the updates or their indices are
-            // made from could be overwritten before they are read.
+            // An update or an index that is computed from the target could see elements that the kernel has already
+            // overwritten, so it is stored first. A single element is safe, because it is read before it is written.
             if dims.iter().product::<usize>() > 1 {
                 for &operand in &instruction.operands[targets.len()..] {
                     self.must_store[storage_of(computation, operand).index()] |= self.reads_any(operand, targets);
@@ -232,6 +278,7 @@ impl Grouper<'_> {
         }
     }
 
+    /// Whether computing `from` inline could read any of `arrays`. The search gives up after a fixed number of values.
     fn reads_any(&self, from: InstrId, arrays: &[InstrId]) -> bool {
         let (mut pending, mut seen) = (vec![from], FxHashSet::default());
         while let Some(id) = pending.pop().filter(|_| seen.len() < SELF_READ_SEARCH_LIMIT) {
@@ -248,20 +295,21 @@ impl Grouper<'_> {
 
     fn add_use(&mut self, id: InstrId, site: Site, position: Position) {
         let uses = &mut self.uses[id.index()];
-        // A group's uses arrive close together, and missing a repeat only overestimates the cost.
+        // Only the latest uses are checked for a duplicate. A group's uses arrive close together, and missing a
+        // duplicate only overestimates the cost.
         if !uses.iter().rev().take(16).any(|known| known.site == site && known.position == position) {
             uses.push(Use { site, position });
         }
     }
 
-    fn read_start(&mut self, site: Site, Start { operand, position, max }: Start) -> Index {
+    fn read_start(&mut self, site: Site, RuntimeStart { operand, position, max }: RuntimeStart) -> Index {
         let variables = Loops::variables_of(&position);
         self.add_use(operand, site, position);
         self.symbol_count += 1;
         Atom::Symbol { key: self.symbol_count, max, variables }.into()
     }
 
-    /// Makes `id` part of a group, and passes the use on to its operands.
+    /// Inlines `id` into a group at `position`, and records the resulting uses of its operands.
     fn compute(&mut self, site: Site, id: InstrId, position: &Position) {
         let (computation, instruction) = (self.computation, &self.computation[id]);
         let owner = &mut self.groups[site.group];
@@ -280,7 +328,7 @@ impl Grouper<'_> {
             owner.has_column_reduction |= !is_row_reduction(computation, instruction);
             reduced = owner.loops.reduction(position, &extents);
             if reduced.is_none() {
-                // Kernel generation will refuse this op, for the same reason.
+                // The group has run out of loop variables. Kernel generation will report that as an error.
                 let operands = instruction.operands.iter();
                 return operands.for_each(|&operand| {
                     self.must_store[operand.index()] = true;
@@ -296,7 +344,7 @@ impl Grouper<'_> {
         }
     }
 
-    /// The GEMM reads an operand through any strides, and widens 16-bit floats.
+    /// Whether a GEMM can read this instruction's operand directly. It can follow any strides and widen 16-bit floats.
     fn gemm_reads_through(&self, instruction: &Instruction, role: Role, usage: &Use) -> bool {
         let Some(&operand) = instruction.operands.first().filter(|_| role != Role::Opaque) else { return false };
         match instruction.op {
@@ -317,14 +365,15 @@ impl Grouper<'_> {
         }
     }
 
-    /// Whether the GEMM should read a `dynamic-slice` where it lies, as it does one layer of stacked weights.
+    /// Whether a GEMM should read a `dynamic-slice`, such as one layer of stacked weights, without copying it.
     fn gemm_takes_starts(&self, slice: &Instruction) -> bool {
         let whole = storage_of(self.computation, slice.operands[0]);
-        // Otherwise all of it would be computed for the sake of a part, or copied to outlast an update in place.
+        // The whole array must be in memory anyway. Otherwise it would be computed for the sake of one part, or be
+        // copied to protect it from an update in place.
         let stays_stored = matches!(self.roles[whole.index()], Role::Opaque | Role::Root | Role::Gemm)
             && !self.overwrites.is_updated(whole);
         let is_whole_bytes = |&start: &InstrId| self.computation[start].array().element_type().bits() >= 8;
-        // An integer is on its way to being a start itself.
+        // A slice of integers is not an operand of the product. It is used to compute another start index.
         let is_factor = slice.array().element_type().is_float();
         self.options.target.gemm_reads_dynamic_slices
             && stays_stored
@@ -401,7 +450,8 @@ impl Grouper<'_> {
         let group = &self.groups[usage.site.group];
         let (trips, root) = (group.loops.trips(&usage.position), &self.computation[group.root]);
         match root.op {
-            // The loops are over the whole, of which a piece is on average this share.
+            // The group's loops cover the whole result, but this use belongs to one piece. Scale the trips to that
+            // piece's length.
             Op::Concatenate { dimension } => {
                 let mut longest = 1;
                 let variable = group.loops.aligned_position(root.array().dims()).expect("they are its loops")
@@ -419,13 +469,15 @@ impl Grouper<'_> {
         }
     }
 
+    /// Whether the group of a use can take another instruction.
     fn has_room(&self, usage: &Use) -> bool {
         let mut atoms = 0;
         usage.position.iter().for_each(|index| index.visit(&mut |_| atoms += 1));
         self.groups[usage.site.group].size < MAX_GROUP_SIZE && atoms <= MAX_INDEX_ATOMS
     }
 
-    /// Reading part of an array after it has been updated in place would force a copy of the whole.
+    /// Whether inlining would move this read of part of an array to after an in-place update of the array. The buffer
+    /// plan would then have to copy the whole array.
     fn outlives_its_operand(&self, instruction: &Instruction, uses: &[Use]) -> bool {
         self.overwrites.after_reading(self.computation, instruction).is_some_and(|update| {
             let mut readers = uses.iter().map(|usage| &self.groups[usage.site.group]);

@@ -1,4 +1,12 @@
-//! Joins groups that run the same loops, when one reads what the other writes or both read the same large array.
+//! Merges groups that run the same loops into fusions with several outputs.
+//!
+//! Two groups are candidates if one reads the other's result, or if both read the same large array at the same
+//! position. For example, `m = 0.9 * m + g` and `w = w - m` are both stored, so they are two groups. Merged, they make
+//! one pass over memory, and the second takes `m` from a register.
+//!
+//! The loops of one group must equal those of the other, or be its outer loops. A group may read the other's result
+//! only *in step*, which means at the position that is being written. And no third step may have to run between the
+//! two.
 
 use hlo_indexing::Position;
 use hlo_ir::{Computation, Dims, InstrId, Op};
@@ -11,22 +19,24 @@ use super::grouping::{
 use super::overwrites::update_targets;
 use crate::log::log_decision;
 
-/// More streams than this defeat the hardware prefetchers and spill addresses from registers.
+/// The most outputs of a fusion. More would defeat the hardware prefetchers, and their addresses would not fit in
+/// registers.
 const MAX_OUTPUTS: usize = 8;
-/// A merge is refused when ruling out a cycle takes more steps, which also keeps merges local.
+/// A merge is refused if proving that it makes no cycle takes more steps than this. That also keeps merges local.
 const CYCLE_SEARCH_LIMIT: usize = 200;
-/// Per-row work is merged into a loop over rows only if they are long enough to hide that it is no longer vectorized.
+/// Work that is done once for each row stops being vectorized when it is merged into a loop over the rows. The rows
+/// must be this long to hide that cost.
 const MIN_ROW_LENGTH: usize = 32;
 
 /// A step of the computation after fusion: one instruction that stays as it is, or one fusion.
 #[derive(Default)]
 pub(super) struct Unit {
-    /// The instructions whose values it yields.
+    /// The instructions whose values the unit stores.
     pub(super) roots: Vec<InstrId>,
-    /// Empty unless it is a fusion.
+    /// The instructions of a fusion. This is empty if the unit is a single unfused instruction.
     pub(super) members: Vec<InstrId>,
     pub(super) is_gemm: bool,
-    /// The stored values that it reads, each with whether it is read in step with the unit's outermost loops.
+    /// The stored values that the unit reads, each with whether it is read in step with the unit's outermost loops.
     pub(super) inputs: Vec<(InstrId, bool)>,
     nest: Option<Nest>,
     users: Vec<InstrId>,
@@ -81,7 +91,7 @@ pub(super) fn merge(
             (unit.members, unit.is_gemm) = (group.members, group.role == Role::Gemm);
         } else {
             unit.inputs = instruction.operands.iter().map(|&operand| (operand, false)).collect();
-            // Side effects keep their order as if each read the one before.
+            // A side effect gets the previous one as an input, which keeps them in order.
             let earlier = has_side_effect(&instruction.op).then(|| last_side_effect.replace(id)).flatten();
             unit.inputs.extend(earlier.map(|earlier| (earlier, false)));
         }
@@ -140,7 +150,7 @@ impl Units {
         }
     }
 
-    /// Whether `to` may depend on `from` through some other unit, which would then have to run inside the merged one.
+    /// Whether `to` may depend on `from` through a third unit. Merging the two would then make a cycle.
     fn may_reach_indirectly(&self, from: usize, to: usize) -> bool {
         let users = |unit: usize| self.units[unit].users.iter().map(|user| self.unit_of[user.index()]);
         let mut pending: Vec<usize> = users(from).take(CYCLE_SEARCH_LIMIT + 1).collect();

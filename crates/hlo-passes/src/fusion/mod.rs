@@ -1,7 +1,14 @@
 //! Groups instructions into fusions, each of which becomes one kernel or one GEMM.
 //!
-//! [`grouping`] walks from the results back and decides which values are stored; everything else is computed where
-//! it is used. [`merging`] then joins groups that run the same loops into fusions with several outputs.
+//! Within a fusion, values pass from op to op in registers. Between fusions they are *stored* in memory. Fusion has
+//! three stages:
+//!
+//! 1. [`grouping`] decides which values are stored. Each stored value is the root of a group, which also holds the
+//!    instructions that are *inlined* into the root's loops.
+//! 2. [`merging`] joins groups that run the same loops into one fusion with several outputs.
+//! 3. [`outline`] writes each fusion as a computation of its own.
+//!
+//! The first two log each decision and its reason through `tracing`, at the level `DEBUG`.
 
 mod cost;
 mod grouping;
@@ -14,6 +21,8 @@ use hlo_ir::{Computation, Module, Op};
 use crate::{PassOptions, summary};
 
 pub(crate) fn run(module: Module, options: PassOptions) -> Module {
+    // The entry and the computations of control flow are fused. Combiners and comparators are only copied, because
+    // kernels apply them to scalars. A computation that is used in both ways gets both forms.
     let mut holds_kernels = vec![false; module.computations().len()];
     let mut is_scalar_function = holds_kernels.clone();
     holds_kernels[module.entry_id().index()] = true;

@@ -121,7 +121,7 @@ impl Outliner {
     }
 }
 
-/// The units in an order that keeps to the original one as far as merging allows.
+/// Sorts the units topologically, keeping as close to the original order as merging allows.
 fn dependency_order(units: &[Unit], unit_of: &[usize]) -> Vec<usize> {
     let mut waiting_for: Vec<usize> = units.iter().map(|unit| unit.inputs.len()).collect();
     let mut users = vec![Vec::new(); units.len()];

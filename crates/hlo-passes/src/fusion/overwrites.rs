@@ -21,7 +21,7 @@ pub(super) fn update_targets(instruction: &Instruction) -> &[InstrId] {
     }
 }
 
-/// The instruction whose memory `id` is.
+/// The instruction that owns the memory of `id`. A reshape or a bitcast shares the memory of its operand.
 pub(super) fn storage_of(computation: &Computation, mut id: InstrId) -> InstrId {
     while matches!(computation[id].op, Op::Reshape | Op::Bitcast) {
         id = computation[id].operands[0];
@@ -63,7 +63,7 @@ impl Overwrites {
         self.0.contains_key(&storage)
     }
 
-    /// If `instruction` makes a smaller array from one that is updated in place, the instruction that updates that.
+    /// If `instruction` reads part of an array that is updated in place, returns the instruction that makes the update.
     pub(super) fn after_reading(&self, computation: &Computation, instruction: &Instruction) -> Option<InstrId> {
         let (&operand, result) = (instruction.operands.first()?, instruction.shape.as_array()?);
         if self.0.is_empty() || result.element_count() >= computation[operand].array().element_count() {

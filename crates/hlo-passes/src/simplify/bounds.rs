@@ -7,7 +7,7 @@ use hlo_ir::{ArrayShape, BinaryOp, Direction, ElementKind, ElementType, InstrId,
 
 use super::graph::Graph;
 
-/// Beside the work on a larger slice, clamping its start does not show.
+/// For a larger slice, the cost of clamping the start index is negligible beside that of moving the elements.
 const MAX_UNSIGNED_SLICE_ELEMENTS: usize = 256;
 
 /// The least and the greatest value that any element can have.
@@ -22,12 +22,13 @@ pub(super) fn of_type(element_type: ElementType) -> Bounds {
 }
 
 impl Graph {
-    /// `id` is an array of integers.
+    /// The bounds of `id`, which must be an array of integers.
     pub(super) fn bounds(&self, id: InstrId) -> Bounds {
         self.known_bounds.get(&id).copied().unwrap_or_else(|| of_type(self[id].array().element_type()))
     }
 
-    /// Records what exact arithmetic gives for `id`, unless its type would wrap that around.
+    /// Records bounds that were computed without overflow. If they exceed the type's range, the value may wrap around,
+    /// and nothing is recorded.
     pub(super) fn set_bounds(&mut self, id: InstrId, (min, max): Bounds) {
         let (least, greatest) = of_type(self[id].array().element_type());
         if least <= min && max <= greatest {
@@ -76,7 +77,8 @@ impl Graph {
         Some(self.splat(answer, shape))
     }
 
-    /// Gives a small `dynamic-slice` or `dynamic-update-slice` unsigned starts, which are clamped at one end only.
+    /// Converts the start indices of a small `dynamic-slice` or `dynamic-update-slice` to unsigned, if none can be
+    /// negative. An unsigned index needs clamping only from above.
     pub(super) fn with_unsigned_starts(
         &mut self,
         op: &Op,

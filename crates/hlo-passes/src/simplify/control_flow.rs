@@ -1,4 +1,5 @@
-//! Imports loops and conditionals: resolves those that are known, and keeps only what varies as loop state.
+//! Imports loops and conditionals. A short loop is unrolled, a conditional with a constant selector becomes its branch,
+//! and a loop's state keeps only the arrays that the body changes.
 
 use hlo_ir::{BinaryOp, Computation, ComputationId, Direction, InstrId, Op, Operands, Shape};
 
@@ -140,7 +141,7 @@ impl Importer<'_, '_> {
         self.unpack(node).leaves()
     }
 
-    /// How often a loop runs that counts up from one constant to another.
+    /// The number of iterations of a loop that counts up by one from a constant to a constant.
     fn trip_count(&self, condition: &Computation, body: &Computation, initial: &Value) -> Option<usize> {
         let (counter, limit) = tested_counter(condition, body)?;
         let start = self.graph.as_uniform(initial.element(counter).array())?.integer(0);
@@ -171,7 +172,8 @@ impl Importer<'_, '_> {
         (0..body[body.root()].operands.len()).filter_map(bounded).collect()
     }
 
-    /// The elements of a loop's state that start at zero and are only added to. A sum is -0 only if both terms are.
+    /// The elements of a loop's state that start at +0 and are only added to. They can never be -0, because a sum is -0
+    /// only if both of its terms are.
     fn totals_from_zero(&self, body: &Computation, initial: &Value) -> Vec<usize> {
         let is_total =
             |&element: &usize| addend(body, element).is_some() && self.graph.is_zero(initial.element(element).array());
@@ -188,7 +190,7 @@ fn integer(computation: &Computation, id: InstrId) -> Option<i128> {
     }
 }
 
-/// What the body of a loop adds to an element of its state, if that is all that it does to it.
+/// If the body only adds something to this element of the loop's state, returns what it adds.
 fn addend(body: &Computation, element: usize) -> Option<InstrId> {
     let root = &body[body.root()];
     let next = &body[*root.operands.get(element).filter(|_| root.op == Op::Tuple)?];

@@ -4,17 +4,18 @@ use hlo_ir::{ArrayShape, Dims, Dot, InstrId, Op};
 
 use super::graph::Graph;
 
-/// A product with a vector spends more time between short rows than in them. 1000 rows of 8 take four times as long as
-/// their transpose, and rows of 64 no longer.
+/// A matrix-vector product with rows this short spends most of its time between rows. 1000 rows of 8 take four times as
+/// long as their transpose, while rows of 64 are no slower than theirs.
 const MAX_SHORT_ROW: usize = 48;
-/// Shorter columns would make rows that are little better.
+/// The matrix needs this many rows. With fewer, the rows of its transpose would be too short to gain much.
 const MIN_LONG_ROW: usize = 256;
 
-/// A larger matrix is bound by memory whichever way it lies, and a copy would be dear.
+/// A larger matrix is limited by memory bandwidth in either layout, and copying it would be expensive.
 const MAX_COPIED_ELEMENTS: usize = 1 << 18;
 
 impl Graph {
-    /// Transposes `product` by swapping its operands, if that leaves no transposition, or one that moves whole rows.
+    /// Rewrites `transpose(dot(a, b))` with `dot(b, a)`, if that removes the transpose or leaves one that moves whole
+    /// rows.
     pub(super) fn with_operands_swapped(
         &mut self,
         product: InstrId,
@@ -42,7 +43,8 @@ impl Graph {
         Some(self.add(Op::Transpose { permutation }, &[swapped], shape.clone()))
     }
 
-    /// A tall matrix that a loop multiplies with vectors, such as the data of a regression, is transposed before it.
+    /// If a loop multiplies a tall, narrow matrix by vectors, as a regression does with its data, transposes the matrix
+    /// once before the loop.
     pub(super) fn with_long_rows(&mut self, dot: &Dot, operands: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
         let side = usize::from(self[operands[0]].array().rank() == 1);
         let (matrix, vector) = (operands[side], operands[1 - side]);

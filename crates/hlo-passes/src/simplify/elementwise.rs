@@ -4,7 +4,7 @@ use hlo_ir::{ArrayShape, BinaryOp, Dims, ElementKind, InstrId, Literal, Op, Oper
 
 use super::graph::Graph;
 
-/// Folding more than this would trade compile time and file size for almost nothing.
+/// Larger results are not folded. Folding them would cost compile time and file size, and gain almost nothing.
 const MAX_FOLDED_ELEMENTS: usize = 64;
 
 impl Graph {
@@ -42,8 +42,8 @@ impl Graph {
         let commutes = hlo_indexing::may_be_reordered(op);
         let (unknown, known_id) = if commutes && self.as_uniform(rhs).is_none() { (rhs, lhs) } else { (lhs, rhs) };
         let known = self.as_uniform(known_id).filter(|_| op != Complex)?;
-        // The identity of a float sum is -0: `x + 0` changes negative zero. Types without infinities have no identity
-        // for their extremes.
+        // The identity of float addition is -0, since `x + 0` changes a negative zero. Some floats of 8 bits or fewer
+        // lack the infinities that are the identities of `minimum` and `maximum`.
         let has_identity = commutes && (!element_type.is_float() || element_type.bits() >= 16);
         if has_identity && *known == hlo_indexing::identity_of(op, element_type) {
             return self.rule(&Op::Binary(op), "an operand is the identity of the op", |_| Some(unknown));
@@ -73,7 +73,8 @@ impl Graph {
         }
     }
 
-    /// An op on operands that are all broadcast alike is done once per distinct element.
+    /// Rewrites `op(broadcast(a), broadcast(b))` as `broadcast(op(a, b))`, if the operands are broadcast in the same
+    /// way.
     fn before_broadcast(&mut self, op: &Op, operands: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
         let mut common = Dims::new();
         for &operand in operands {
@@ -113,8 +114,8 @@ impl Graph {
     }
 }
 
-/// Whether `op` has one right answer. The rest are left to run, since the interpreter's math functions and order of
-/// summation differ from generated code's in the last place.
+/// Whether `op` has exactly one correct result. Other ops are not folded, because the interpreter's math functions and
+/// order of summation differ from those of generated code in the last bit.
 fn is_exact(op: &Op) -> bool {
     use UnaryOp::*;
     match op {

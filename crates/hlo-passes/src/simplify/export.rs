@@ -1,4 +1,5 @@
-//! Writes the live part of a graph as HLO, passing outer values into loops and branches through their tuples.
+//! Writes the live nodes of a graph as HLO. An HLO computation cannot use outer values, so those that a loop or a
+//! branch needs are added to the tuple that it is given.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::graph::{Control, Graph, OUTERMOST, ScopeId};
 use crate::log::log_decision;
 
-/// How many views deep a value is recomputed inside a loop or branch, rather than stored outside it.
+/// The longest chain of views that is repeated inside a loop or a branch, instead of being stored outside it.
 const MAX_RECOMPUTED_DEPTH: usize = 6;
 
 pub(super) fn export(
@@ -35,7 +36,7 @@ pub(super) fn export(
     Computation::new(name.clone(), writer.instructions, exporter.local[root.index()])
 }
 
-/// Which nodes are needed, and for each loop or conditional which elements of its tuple, in order.
+/// Finds the live nodes and, for each loop or conditional, the sorted indices of the live elements of its result.
 fn liveness(graph: &Graph, root: InstrId) -> (Vec<bool>, FxHashMap<InstrId, Vec<usize>>) {
     let mut loop_of = FxHashMap::default();
     for (&node, control) in &graph.controls {
@@ -152,6 +153,7 @@ impl Exporter<'_> {
         }
     }
 
+    /// The instruction that holds `id` in the writer's computation. An outer value is recomputed there or passed in.
     fn resolve(&self, writer: &mut Writer, id: InstrId, depth: usize) -> InstrId {
         if self.graph.scope_of[id.index()] == writer.scope {
             return self.local[id.index()];
@@ -182,7 +184,8 @@ impl Exporter<'_> {
         }
     }
 
-    /// Writes a nested scope, and returns it with the chosen results.
+    /// Writes a nested scope. Returns its writer, and the instructions for the scope's results at the indices
+    /// `results`.
     fn write_scope(
         &mut self,
         owner: &Instruction,

@@ -1,4 +1,5 @@
-//! The values of one computation, with its loops and branches as nested scopes that see the values around them.
+//! The graph in which a computation is simplified. Its loops and branches are nested scopes, whose nodes may use the
+//! nodes of the scopes around them.
 
 use std::hash::BuildHasher;
 use std::ops::Index;
@@ -18,9 +19,10 @@ pub(super) const OUTERMOST: ScopeId = 0;
 pub(super) struct Scope {
     /// How many scopes surround this one.
     depth: usize,
-    /// The outermost scope to which work may move: loops are left, but a branch may never be taken.
+    /// The outermost scope to which this scope's nodes may be hoisted. Work may move out of a loop, but not out of a
+    /// branch, which might never be taken.
     hoist_limit: ScopeId,
-    /// For the condition and the body of a loop, the stand-ins for its variables.
+    /// In the condition or the body of a loop, the placeholder nodes for the loop's variables.
     pub(super) carried: Vec<InstrId>,
     pub(super) results: Vec<InstrId>,
 }
@@ -33,7 +35,7 @@ pub(super) enum Control {
 }
 
 pub(super) struct Graph {
-    /// In dependency order. Operands index this list.
+    /// The nodes in dependency order. Operands are indices into this list.
     pub(super) nodes: Vec<Instruction>,
     pub(super) scope_of: Vec<ScopeId>,
     pub(super) scopes: Vec<Scope>,
@@ -41,9 +43,9 @@ pub(super) struct Graph {
     /// The nodes that stay even if nothing uses them.
     pub(super) pinned: Vec<InstrId>,
     pub(super) known_bounds: FxHashMap<InstrId, Bounds>,
-    /// Float totals that adding zero cannot change.
+    /// Float sums that are known not to be -0, so that adding +0 to them changes nothing.
     pub(super) never_negative_zero: FxHashSet<InstrId>,
-    /// Values that are needed as they are. If one is a dot, swapping its operands would compute it twice.
+    /// Dots with several users. Swapping the operands of such a dot for one user would compute the product twice.
     pub(super) shared_dots: FxHashSet<InstrId>,
     /// Updated arrays that have several users.
     pub(super) shared_updates: FxHashSet<InstrId>,
@@ -121,7 +123,7 @@ impl Graph {
         id
     }
 
-    /// Adds a node to the current scope, distinct from all others.
+    /// Adds a node to the current scope, without sharing or hoisting it.
     pub(super) fn add_unique(&mut self, op: Op, operands: Operands, shape: Shape) -> InstrId {
         self.add_in(self.current_scope(), op, operands, shape)
     }
@@ -133,13 +135,14 @@ impl Graph {
         InstrId::new(self.nodes.len() - 1)
     }
 
-    /// The outermost scope in which a node with these operands can be. Open scopes are numbered from the outside in.
+    /// The outermost scope that can hold a node with these operands. Of two open scopes, the inner has the greater id.
     pub(super) fn scope_for(&self, operands: &[InstrId]) -> ScopeId {
         let limit = self.scopes[self.current_scope()].hoist_limit;
         operands.iter().map(|operand| self.scope_of[operand.index()]).fold(limit, usize::max)
     }
 
-    /// Adds a node as far out as its operands allow, unless an equal one is in sight.
+    /// Returns an equal node if the current scope can use one. Otherwise adds the node to the outermost scope that its
+    /// operands allow.
     pub(super) fn add_shared(&mut self, op: Op, operands: Operands, shape: Shape) -> InstrId {
         let hash = FxBuildHasher.hash_one((&op, &operands, &shape));
         if let Some(&known) = self.by_hash.get(&hash) {
@@ -203,7 +206,7 @@ impl Graph {
         }
     }
 
-    /// The scalar that every element of `id` equals, if it is written that way.
+    /// If `id` is a scalar or a broadcast of one, returns that scalar.
     pub(super) fn as_splat(&self, id: InstrId) -> Option<InstrId> {
         match &self[id].op {
             Op::Broadcast { dimensions } if dimensions.is_empty() => Some(self[id].operands[0]),
@@ -211,7 +214,7 @@ impl Graph {
         }
     }
 
-    /// The known scalar that every element of `id` equals, unless it is complex.
+    /// If `id` is a scalar constant or a broadcast of one, and is not complex, returns that constant.
     pub(super) fn as_uniform(&self, id: InstrId) -> Option<&Literal> {
         match &self[self.as_splat(id)?].op {
             Op::Constant(literal) if !literal.shape().element_type().is_complex() => Some(literal),

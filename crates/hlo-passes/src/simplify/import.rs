@@ -1,4 +1,4 @@
-//! Reads HLO into a graph, inlining calls and seeing through tuples.
+//! Imports HLO into the graph. Calls are inlined, and tuples are replaced by their elements.
 
 use std::rc::Rc;
 
@@ -8,10 +8,10 @@ use super::Simplifier;
 use super::graph::Graph;
 use crate::summary::has_side_effect;
 
-/// A call of anything smaller is always inlined: fusing across it gains more than sharing it saves.
+/// A callee with fewer instructions is always inlined. Fusing across the call gains more than compiling it once saves.
 const MIN_SHARED_CALL_SIZE: usize = 200;
 
-/// What an instruction stands for. A token carries nothing, since side effects keep their order anyway.
+/// The nodes that hold an instruction's value. A token needs no node, because side effects keep their order anyway.
 #[derive(Clone)]
 pub(super) enum Value {
     Array(InstrId),
@@ -167,7 +167,7 @@ impl<'s, 'm> Importer<'s, 'm> {
             && !summary.has_side_effect
     }
 
-    /// The tuple of an asynchronous op, which runs at once here. Its context holds zeros.
+    /// The tuple that an asynchronous op's start returns. The op has already run, and its context is filled with zeros.
     fn started(&mut self, instruction: &Instruction, known: [Value; 2]) -> Value {
         let context_shapes = instruction.shape.as_tuple().into_iter().flatten().skip(known.len());
         let context = context_shapes.map(|shape| {
@@ -210,7 +210,7 @@ impl<'s, 'm> Importer<'s, 'm> {
         self.unpack(node)
     }
 
-    /// The results of a reduction of nothing, or of a scatter of nothing.
+    /// The results of a reduction of an empty array, or of a scatter with no updates.
     fn with_nothing_to_combine(&mut self, op: &Op, operands: &[InstrId], shape: &Shape) -> Option<Vec<InstrId>> {
         let is_empty = |operand: &InstrId| self.graph[*operand].array().element_count() == 0;
         let (first_half, second_half) = operands.split_at(operands.len() / 2);

@@ -1,10 +1,19 @@
-//! Inlining, tuple removal, algebraic rules, constant folding, CSE, loop-invariant motion and dead code removal.
+//! Inlining, tuple removal, algebraic rules, constant folding, common subexpression elimination (CSE), loop-invariant
+//! code motion and dead code removal.
 //!
-//! They are one pass because each feeds the others. A computation is imported into a [`graph::Graph`] in which a loop
-//! or branch sees the values around it. Every value is simplified as it is added, shared with an equal one, and
-//! placed outside the loops that it does not depend on. Exporting writes what is live as HLO again.
+//! These are one pass because each creates work for the others, so separate passes would have to be repeated. A
+//! computation is imported into a [`graph::Graph`], in which a loop or a branch can use the values around it directly.
+//! As each value is added, the rules simplify it, it is shared with an equal value if there is one, and it is placed
+//! outside any loop that it does not depend on. Exporting then writes the live values as HLO again.
 //!
-//! Afterwards no shape has a layout, and the state of a loop and the operand and result of a branch are flat tuples.
+//! For example, take a loop whose state is `(i, x, w)`, whose body computes `x + exp(w * 1)`, and which passes `w` on
+//! unchanged. The import sees that `w` does not vary, and uses the outer value for it. Then `w * 1` simplifies to `w`,
+//! and `exp(w)` has no operand inside the loop, so it is placed before the loop. The export passes `exp(w)` in as a new
+//! element of the state, and drops `w`.
+//!
+//! Afterwards no shape has a layout. The state of a loop, and the operand and the result of a branch, are flat tuples.
+//!
+//! Each rewrite is logged through `tracing`, at the level `DEBUG`.
 
 mod bounds;
 mod control_flow;
@@ -68,7 +77,8 @@ impl Simplifier<'_> {
         export::export(&graph, root, source[id].name(), &mut self.computations)
     }
 
-    /// The new form of a computation that is not inlined. Equal ones become one, so that their callers can be shared.
+    /// The simplified form of a computation that is not inlined, such as a combiner. Equal computations get the same
+    /// id, so that CSE can recognize their callers as equal.
     fn callee(&mut self, id: ComputationId, keep_calls: bool) -> ComputationId {
         let keep_calls = keep_calls && self.options.flatten_after_fusion;
         if let Some(&known) = self.simplified.get(&(id, keep_calls)) {

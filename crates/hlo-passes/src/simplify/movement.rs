@@ -1,10 +1,10 @@
-//! Rules for the ops that move data, and for empty operands, which no later stage has to handle.
+//! Rules for the ops that move data. They also remove ops on empty arrays, so that no later stage has to handle those.
 
 use hlo_ir::{ArrayShape, Dims, InstrId, Literal, Op, Operands, PadDim, SliceDim};
 
 use super::graph::Graph;
 
-/// Finding the piece for each of as many slices takes quadratic time.
+/// Slices of a `concatenate` with more pieces are left alone, because finding each slice's piece takes quadratic time.
 const MAX_SEARCHED_PIECES: usize = 256;
 
 impl Graph {
@@ -109,7 +109,8 @@ impl Graph {
         }
     }
 
-    /// Leaves a broadcast whose operand is no broadcast and has no dimension of one element, so that equal ones match.
+    /// Puts a broadcast in a canonical form, so that CSE finds equal ones. In that form the operand is not itself a
+    /// broadcast, and has no dimension of size one.
     fn simplify_broadcast(&mut self, operand: InstrId, dimensions: &[usize], shape: &ArrayShape) -> Option<InstrId> {
         let inner = &self[operand];
         let (long, dims) = (long_dims(inner.array().dims()), inner.array().dims());

@@ -8,9 +8,9 @@ use hlo_ir::{ArrayShape, BinaryOp, Computation, ElementKind, ElementType, InstrI
 use super::graph::Graph;
 use super::import::Importer;
 
-/// A smaller array is passed over in about the time that an update takes to start.
+/// A pass over a smaller array takes about as long as starting an update does.
 const MIN_ELEMENTS: usize = 256;
-/// The updates may cover one part in this many of the array.
+/// The array must have at least this many times as many elements as the updates.
 const MIN_RATIO: usize = 4;
 /// How many updates are searched for, on each side of a choice or in one sum.
 const MAX_UPDATES: usize = 32;
@@ -30,11 +30,13 @@ impl Importer<'_, '_> {
         }
     }
 
-    /// Chooses between two arrays that are both updates of one base.
+    /// Rewrites a `select` between two arrays that are both updates of one base array, so that it touches only the
+    /// updated parts.
     ///
-    /// Each update is guarded by the predicate. But if something else reads a side, as the predicate does when a
-    /// sampler accepts or rejects a move, that side is needed whatever the choice. Its updates are then made as written,
-    /// and undone where the predicate wants the other side.
+    /// Normally each update is guarded by the predicate: `select(p, update(x, i, v), x)` becomes `update(x, i,
+    /// select(p, v, x[i]))`. But if something else reads a side, that side is needed whatever the choice. For example,
+    /// a sampler's predicate reads the updated array to accept or reject a move. That side's updates are then made as
+    /// written, and undone where the predicate chooses the other side.
     fn select_within_updates(&mut self, predicate: InstrId, sides: [InstrId; 2]) -> Option<InstrId> {
         let graph = &mut self.graph;
         let mut chains = sides.map(|side| graph.history(side));
@@ -88,13 +90,13 @@ impl Importer<'_, '_> {
         result
     }
 
-    /// `total` plus or minus an array that is zero outside a few updates.
+    /// Rewrites `total` plus or minus an array that is zero outside a few updates, as in-place updates of `total`.
     fn add_sparse(&mut self, total: InstrId, sparse: SparseTerm) -> Option<InstrId> {
         if !self.graph.is_in_loop() {
             return None;
         }
         let terms = self.sparse_terms(sparse)?;
-        // A sum of two sparse arrays waits for the total that it is added to.
+        // A sum of two sparse arrays is itself sparse. It is rewritten later, when it is added to a dense total.
         if self.sparse_terms((total, false)).is_some() {
             return None;
         }
@@ -156,7 +158,7 @@ impl Graph {
         literal.bytes().iter().all(|&byte| byte == 0) && literal.shape().element_type() != ElementType::F8E8M0FNU
     }
 
-    /// `array`, the array that it is an update of, and so on.
+    /// The chain of in-place updates that ends in `array`, from `array` back to the base array.
     fn history(&self, array: InstrId) -> Vec<InstrId> {
         let target = |&id: &InstrId| {
             matches!(self[id].op, Op::DynamicUpdateSlice | Op::Scatter(_)).then(|| self[id].operands[0])

@@ -1,20 +1,21 @@
-//! Regroups chains of one integer op, whose order cannot change their value, so that what is known early is combined
-//! early.
+//! Reassociates chains of one integer op, so that the terms which are known earliest are combined first. Floats are
+//! left alone, because their result depends on the order.
 //!
-//! In `(x + key) + 1` with an array `x`, the scalars are added once instead of once per element. In a loop, terms that
-//! do not change are combined before it, and a running total is combined last.
+//! In `(x + key) + 1` with an array `x`, the scalars are then added once instead of once for each element. In a loop,
+//! the terms that do not change are combined before the loop, and a running total is combined last.
 
 use hlo_ir::{ArrayShape, BinaryOp, InstrId, Op};
 
 use super::graph::Graph;
 
-/// How deep in a chain a loop's variable is looked for.
+/// The depth to which a chain is searched for a loop's variable.
 const MAX_DEPTH: usize = 6;
 
-/// A term with a longer history is assumed to need the variable. Its ops would hide the gain anyway.
+/// A term that depends on more nodes than this is assumed to depend on the loop's variable. Computing such a term would
+/// take longer than the rewrite could save.
 const MAX_VISITED_NODES: usize = 64;
 
-/// The elements of a larger total are independent work enough to hide the latency of its ops.
+/// A larger running total has enough independent elements to hide the latency of its ops.
 const MAX_TOTAL_ELEMENTS: usize = 64;
 
 /// A term of a chain, and whether it is subtracted.
@@ -35,7 +36,7 @@ impl Graph {
         }
     }
 
-    /// `(late op a) op b` as `late op (a op b)`, if `a` and `b` both rank below `late`.
+    /// Rewrites `(late op a) op b` as `late op (a op b)`, if `a` and `b` both have a lower rank than `late`.
     pub(super) fn with_early_terms_first(
         &mut self,
         op: BinaryOp,
@@ -58,8 +59,9 @@ impl Graph {
         Some(self.add(Op::Binary(op), &[late, early], shape.clone()))
     }
 
-    /// The same value as `next`, the new value of a loop's `variable`: `a + (variable - b)` is `variable - (b - a)`.
-    /// Each iteration then waits for one op of the one before, not for the whole chain.
+    /// Rewrites `next`, the new value of a loop's `variable`, so that the variable enters last. For example, `a +
+    /// (variable - b)` becomes `variable - (b - a)`. An iteration then waits for one op of the previous iteration, not
+    /// for the whole chain.
     pub(super) fn accumulate_last(&mut self, variable: InstrId, next: InstrId) -> InstrId {
         let Op::Binary(last_op) = self[next].op else { return next };
         let op = if last_op == BinaryOp::Subtract { BinaryOp::Add } else { last_op };
@@ -84,7 +86,7 @@ impl Graph {
         total
     }
 
-    /// What `op` combines with `variable` to make `total`, from the inside out.
+    /// The terms that `op` combines with `variable` to give `total`, innermost first.
     fn other_terms(&self, op: BinaryOp, variable: InstrId, total: InstrId, depth: usize) -> Option<Vec<Term>> {
         if total == variable {
             return Some(Vec::new());

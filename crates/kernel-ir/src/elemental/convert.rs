@@ -1,7 +1,9 @@
 //! Conversions between element types.
 //!
-//! A wide number reaches a narrow float through `F32` rounded *to odd*: truncated, with the last bit set if anything
-//! was lost. Rounding that to nearest gives what one rounding would.
+//! A wide number is converted to a narrow float by way of `F32`. Rounding to nearest twice could be wrong: a number
+//! just above a tie of the narrow type could first round to the tie, and then down. So the first step rounds *to odd*,
+//! which truncates and then sets the last bit if anything was lost. An inexact value then never looks like a tie, and
+//! the second rounding gives what a single one would.
 
 use hlo_ir::ElementType;
 

@@ -14,8 +14,8 @@ fn round_inexact(ty: ElementType, x: Value<'_>) -> Value<'_> {
     if is_16_bit(ty) && x.builder().arithmetic().excess_precision { x } else { round(ty, x) }
 }
 
-/// For a result that needs no more precision than the operands. The smallest types may still lack it: some have no
-/// negative zero, and some round up to an integer beyond their range.
+/// Rounds the result of an op, such as `floor`, that is exact in any 16-bit type. Smaller types still need rounding:
+/// some have no negative zero, and in some the next integer is out of range.
 fn round_exact(ty: ElementType, x: Value<'_>) -> Value<'_> {
     if is_16_bit(ty) { x } else { round(ty, x) }
 }
@@ -61,7 +61,8 @@ pub(super) fn unary(op: UnaryOp, ty: ElementType, x: Value<'_>) -> Value<'_> {
     round_inexact(ty, inexact)
 }
 
-/// Adds the float just below one half, since adding one half would carry that very float up to 1.
+/// Rounds to an integer, with ties away from zero. It adds the float just below one half before truncating, because
+/// adding one half itself would round that very float up to 1.
 fn round_half_away(x: Value<'_>) -> Value<'_> {
     let below_half = 0.5 - two_to(-mantissa_bits(x) - 2);
     (x + copy_sign(x.like(below_half), x)).unary(Unary::Trunc)
@@ -90,21 +91,22 @@ pub(super) fn binary<'b>(op: BinaryOp, ty: ElementType, x: Value<'b>, y: Value<'
         | BinaryOp::Xor => unreachable!("{op:?} is not arithmetic on {ty}"),
     };
     if ty == ElementType::BF16 && !keeps_excess && !matches!(op, BinaryOp::Atan2 | BinaryOp::Power) {
-        // One instruction on rounded operands leaves the bottom half of a NaN zero, so it needs no care.
+        // The operands were `bf16`, so a NaN result has zeros in its low half, and this rounding cannot change it.
         let bits = inexact.to_bits();
         return ((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff_0000_i64).to_float_bits();
     }
     round_inexact(ty, inexact)
 }
 
-/// A quotient of 16-bit floats to within two `f32` roundings, which is thousands of times finer than its type. The
-/// scale keeps the reciprocal of a tiny divisor finite, and overflows only what would overflow anyway.
+/// Divides 16-bit floats by multiplying with the reciprocal. The error is two `f32` roundings, which is thousands of
+/// times finer than the type. A tiny divisor is scaled first so that its reciprocal stays finite, and the scaling
+/// overflows only if the quotient would.
 fn divide_by_scalar<'b>(x: Value<'b>, divisor: Value<'b>) -> Value<'b> {
     let scale = divisor.abs().lt(2f64.powi(-64)).select(divisor.like(2f64.powi(64)), 1.0);
     x * scale * (divisor.like(1.0) / (divisor * scale))
 }
 
-/// `Min` or `Max`. Against a constant, one comparison settles both NaN and the zeros.
+/// Emits `Min` or `Max`. If one operand is a constant, a single comparison handles both NaN and the signs of zeros.
 fn extremum<'b>(op: Binary, x: Value<'b>, y: Value<'b>) -> Value<'b> {
     let (x, y) = if x.as_constant().is_some() { (y, x) } else { (x, y) };
     let Some(limit) = float_constant(y).filter(|limit| !limit.is_nan()) else {

@@ -13,7 +13,7 @@ pub(super) fn value_cast(ty: ElementType) -> Cast {
     if is_signed(ty) { Cast::Signed } else { Cast::Unsigned }
 }
 
-/// The bits of a register above those of the type.
+/// The number of bits in the register that a type narrower than a byte does not use.
 fn spare_bits(ty: ElementType) -> i64 {
     i64::from(8_u32.saturating_sub(ty.bits()))
 }
@@ -92,7 +92,8 @@ fn is_safe_divisor(ty: ElementType, y: Value<'_>) -> bool {
     y.as_constant().is_some_and(|bits| bits != 0 && !(is_signed(ty) && signed_value(ty, bits) == -1))
 }
 
-/// `y`, or 1 where the division would be undefined. That gives the right results for `MIN` and -1.
+/// Returns `y`, or 1 where dividing by `y` would be undefined. Dividing by 1 also gives the defined results for `MIN /
+/// -1` and `MIN % -1`.
 fn guarded_divisor<'b>(ty: ElementType, x: Value<'b>, y: Value<'b>) -> Value<'b> {
     if is_signed(ty) {
         let overflows = x.eq(-1_i64 << (ty.bits() - 1)) & y.eq(-1);

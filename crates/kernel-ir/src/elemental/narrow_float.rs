@@ -132,8 +132,9 @@ fn encode_power(x: Value<'_>) -> Value<'_> {
     x.gt(0.0).select(code, 0xff)
 }
 
-/// Rounds `|x|` by adding a power of two whose last place is the type's at that magnitude. Returns the sum and that
-/// power. What is too large becomes the finite value of the overflow code.
+/// Rounds `|x|` to the narrow type's precision by adding a large power of two. The power is chosen so that the last bit
+/// of the `f32` sum is worth the narrow type's last bit at this magnitude. Returns the sum and the power. A magnitude
+/// that is too large is first limited to the finite value of the overflow code.
 fn shifted_magnitude(layout: Layout, x: Value<'_>) -> (Value<'_>, Value<'_>) {
     let magnitude = at_most(x.abs(), finite_value(layout, layout.overflow_code));
     let binade = (magnitude.to_bits() & INFINITY_BITS).binary(Binary::Max, (layout.min_exponent + 127) << 23);

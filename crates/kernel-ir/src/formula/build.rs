@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hlo_indexing::{Index, Loops, Position, Start, VariableSet, linearize};
+use hlo_indexing::{Index, Loops, Position, RuntimeStart, VariableSet, linearize};
 use hlo_ir::{
     ArrayShape, Computation, Direction, ElementType, InstrId, Instruction, Literal, Module, Op, Order, Scatter,
 };
@@ -13,12 +13,12 @@ use super::{Accumulation, Binding, BoundFormula, Expression, NodeId, ScalarFunct
 /// What the caller needs of a formula's loops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
-    /// As few and as long as possible.
+    /// The loops are as few and as long as possible.
     Free,
-    /// The same, except that the innermost loops cover exactly this many elements, if they can be made to.
+    /// Like `Free`, but the innermost loops cover exactly this many elements if possible, as a GEMM's epilogue needs.
     Columns(usize),
-    /// As few and as long as possible, and none split for a cache. Only the colliding variables of a scatter decide
-    /// whether two writes meet, whatever order the others run in.
+    /// Like `Free`, but for a GPU, where all iterations run at once. No loop is tiled for a cache. A scatter's
+    /// colliding variables include every variable along which two writes can meet, whatever order the loops run in.
     Threads,
     /// A contraction stays a reduction, however short.
     Contraction,
@@ -136,8 +136,9 @@ impl Evaluator<'_> {
         let values: Vec<NodeId> = updates.iter().map(|&update| self.evaluate(update, position)).collect();
         self.store(linearize(&target, instruction.shape.leaves()[0].dims()), &values);
 
-        // A variable that alone indexes a dimension of the target keeps its writes apart. The others of a window
-        // keep them apart only within one update, so they must run inside the loops over the updates.
+        // A variable that indexes a dimension of the target with no start index added separates the writes: different
+        // values give different elements. A window's variable that is added to a start index separates writes only
+        // within one update, so its loop must run inside the loops over the updates.
         let [mut separating, mut in_moving_window] = [VariableSet::default(); 2];
         for index in target.iter() {
             let set = if index.is_affine() { &mut separating } else { &mut in_moving_window };
@@ -159,13 +160,13 @@ impl Evaluator<'_> {
     }
 
     /// Whether a start index needs no clamping.
-    fn start_fits(&mut self, start: &Start) -> NodeId {
+    fn start_fits(&mut self, start: &RuntimeStart) -> NodeId {
         let value = self.evaluate(start.operand, &start.position);
         if let Expression::Constant(bits) = self.formula[value].expression {
             let known = Literal::scalar_from_bits(self.formula[value].element_type, bits).integer(0);
             return self.add(Expression::Constant((0..=start.max.into()).contains(&known).into()), ElementType::Pred);
         }
-        // A negative index wraps around to a very large one.
+        // One unsigned comparison tests both ends, because a negative index converts to a very large one.
         let is_narrow = self.formula[value].element_type.bits() <= 32 && start.max <= i32::MAX.into();
         let unsigned = if is_narrow { ElementType::U32 } else { ElementType::U64 };
         let operands =
@@ -174,7 +175,8 @@ impl Evaluator<'_> {
     }
 }
 
-/// Renumbers loads and stores from operands and results to arguments, and moves constant offsets out of the formula.
+/// Gives the formula its own arguments, each a range of one operand or result, and makes indices relative to those
+/// ranges. For example, fusions that read `x[0..8]` and `x[8..16]` then have equal formulas and different bindings.
 fn bind(mut formula: super::Formula, operands: &[&ArrayShape], results: &[&ArrayShape]) -> BoundFormula {
     let may_share = sharing(&formula, operands, results);
     // Each argument, as an array with the inclusive range of its elements that are touched. A single known element
@@ -223,6 +225,8 @@ fn bind(mut formula: super::Formula, operands: &[&ArrayShape], results: &[&Array
     BoundFormula { formula, reads, writes, may_share }
 }
 
+/// The pairs of a result and an operand that may share memory, because the operand is read only at the index that the
+/// result is written at.
 fn sharing(formula: &super::Formula, operands: &[&ArrayShape], results: &[&ArrayShape]) -> Vec<(usize, usize)> {
     // For each operand that is read, its index if it is read at only one.
     let mut only_index: BTreeMap<usize, Option<&Index>> = BTreeMap::new();

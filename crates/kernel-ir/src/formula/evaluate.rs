@@ -1,13 +1,17 @@
-//! Turns "this instruction at this position" into nodes, by following operands back to the fusion's parameters.
+//! Builds the nodes of a formula by symbolic evaluation.
+//!
+//! To evaluate an instruction at a position, `hlo-indexing` says which positions of its operands it reads, and those
+//! are evaluated in turn, back to the fusion's parameters. For example, `negate(transpose(x))` at `[i, j]` needs the
+//! transpose at `[i, j]`, which is `x` at `[j, i]`. That gives two nodes: a load and a negation.
 
-use hlo_indexing::{Atom, Index, Loops, Position, Start, VariableSet, linearize};
+use hlo_indexing::{Atom, Index, Loops, Position, RuntimeStart, VariableSet, linearize};
 use hlo_ir::{BinaryOp, Computation, ElementType, InstrId, Instruction, Literal, Module, Op};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{Combiner, Expression, Formula, Node, NodeId, Reduction, Unsupported};
 
-/// A reduction or window up to this long is written out, which frees the loops around it to be vectorized.
+/// A reduction or a window up to this long is unrolled, so that the loops around it can be vectorized instead.
 const MAX_UNROLLED_REDUCTION: usize = 4;
 const MAX_UNROLLED_WINDOW: usize = 9;
 /// Bounds the nodes that unrolling makes, also when reductions are nested.
@@ -44,7 +48,7 @@ impl<'m> Evaluator<'m> {
         self.failure.map_or(Ok(self.formula), Err)
     }
 
-    /// Records the first failure, and returns a stand-in so that evaluation needs no error paths.
+    /// Records the first failure, and returns a placeholder node so that evaluation can go on without error handling.
     pub(super) fn refuse(&mut self, instruction: &Instruction, what: String, element_type: ElementType) -> NodeId {
         self.failure.get_or_insert(Unsupported { instruction: instruction.name.to_string(), what });
         self.add(Expression::Constant(0), element_type)
@@ -97,7 +101,7 @@ impl<'m> Evaluator<'m> {
         self.add(expression, ElementType::Pred)
     }
 
-    pub(super) fn start(&mut self, Start { operand, position, max }: Start) -> Index {
+    pub(super) fn start(&mut self, RuntimeStart { operand, position, max }: RuntimeStart) -> Index {
         if max == 0 {
             return Index::from(0);
         }
@@ -185,7 +189,7 @@ impl<'m> Evaluator<'m> {
         chosen
     }
 
-    /// The values that a reducing op combines at one value of its loops, and its initial values.
+    /// The values that a reducing op combines in one iteration of its loops, and its initial values.
     fn terms(&mut self, instruction: &Instruction, position: &Position, reduced: &[Index]) -> [Vec<NodeId>; 2] {
         let operands = self.operands(instruction, position, reduced);
         if let Op::Dot(_) | Op::Convolution(_) = instruction.op {
@@ -215,7 +219,8 @@ impl<'m> Evaluator<'m> {
         };
         let length = extents.iter().fold(1usize, |length, &extent| length.saturating_mul(extent));
         let is_window = matches!(instruction.op, Op::ReduceWindow { .. } | Op::Convolution(_));
-        // A scalar is often part of a small loop, where a vector load would wait for scalar stores just before it.
+        // A fusion with a scalar result often sits in a small loop, where a vector load would stall on the scalar
+        // stores just before it. So longer reductions are unrolled there.
         let is_scalar = self.formula.variables.is_empty();
         let is_short = length <= if is_window || is_scalar { MAX_UNROLLED_WINDOW } else { MAX_UNROLLED_REDUCTION };
         let totals: Vec<NodeId>;
@@ -229,7 +234,7 @@ impl<'m> Evaluator<'m> {
                 let [inputs, initial] = self.terms(instruction, position, &reduced).map(|nodes| widened(self, nodes));
                 terms.push(if step == 0 { self.combine(&combiner, &initial, &inputs) } else { inputs });
             }
-            // With no other element to work on meanwhile, latency is all that counts, and a tree has the least.
+            // A scalar result has no other element whose work could hide latency, so its terms are combined as a tree.
             while is_scalar && is_simple && terms.len() > 2 {
                 let pair = |pair: &[Vec<NodeId>]| {
                     pair.get(1).map_or_else(|| pair[0].clone(), |second| self.combine(&combiner, &pair[0], second))

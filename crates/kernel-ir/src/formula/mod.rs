@@ -1,7 +1,12 @@
 //! What a fusion computes, as scalar expressions over loop variables.
 //!
-//! A formula names no instruction and holds no offset into a buffer, so fusions that differ only in those are equal.
-//! Every load is either within its argument for all values of the variables, or is to be guarded.
+//! For example, a fusion that adds `bias: f32[8]` to each row of `x: f32[4,8]` has the variables `i < 4` and `j < 8`.
+//! Its nodes are the loads `arg0[8 * i + j]` and `arg1[j]` and their sum, which it stores to `arg2[8 * i + j]`. The
+//! broadcast of `bias` has no node: like every view, it has become part of an index.
+//!
+//! A formula holds no instruction's name and no offset into a buffer. So fusions that differ only in those have equal
+//! formulas, and share one kernel. A load whose index can leave its argument, as under a `pad`, must be guarded by the
+//! backend.
 
 mod build;
 mod evaluate;
@@ -26,7 +31,8 @@ pub struct Unsupported {
     what: String,
 }
 
-/// The key of an [`Atom::Symbol`] is one of these.
+/// The position of a node in its formula. An index that uses a node's value has this id as the key of an
+/// [`Atom::Symbol`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct NodeId(pub u32);
 
@@ -38,31 +44,20 @@ impl NodeId {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Expression {
-    /// The bits as they are in memory.
+    /// A constant, as the bits that it has in memory.
     Constant(u64),
     /// A parameter of a [`ScalarFunction`].
     Input(usize),
-    /// An index as an `s32` or `s64` that holds it.
+    /// The value of an index, as an `s32` or an `s64` that is wide enough for it.
     Index(Index),
     /// Whether `index` is in `0..size`.
-    InRange {
-        index: Index,
-        size: i64,
-    },
-    /// Anything at all where `index` is outside the argument's extent.
-    Load {
-        argument: usize,
-        index: Index,
-    },
+    InRange { index: Index, size: i64 },
+    /// An element of an argument. The value is unspecified if `index` is outside the argument's extent.
+    Load { argument: usize, index: Index },
     /// An elementwise op.
-    Apply {
-        op: Op,
-        operands: SmallVec<[NodeId; 3]>,
-    },
-    Reduced {
-        reduction: usize,
-        result: usize,
-    },
+    Apply { op: Op, operands: SmallVec<[NodeId; 3]> },
+    /// One result of one of the formula's reductions.
+    Reduced { reduction: usize, result: usize },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -84,16 +79,17 @@ pub struct ScalarFunction {
 pub enum Combiner {
     /// One commutative and associative op for each input.
     Simple(Vec<BinaryOp>),
-    /// It picks one side and breaks ties by position, as `argmax` does. So order does not matter, and the initial
-    /// values may be combined any number of times.
+    /// The function picks one of its two sides and breaks ties by position, as in `argmax`. So the order does not
+    /// matter, and the initial values may be combined any number of times.
     Selecting(ScalarFunction),
-    /// Applied in the order of the loops, with the totals first.
+    /// Any other function. It is applied in the order of the loops, with the totals as its first arguments.
     Ordered(ScalarFunction),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Reduction {
-    /// Outermost first. Reductions at the same place may share them.
+    /// The variables that are reduced over, outermost first. Reductions whose results depend on the same outer
+    /// variables may share them.
     pub variables: Vec<Variable>,
     pub inputs: Vec<NodeId>,
     pub initial: Vec<NodeId>,
@@ -112,17 +108,17 @@ pub struct Store {
 pub struct Accumulation {
     /// Nothing is written where this is false.
     pub guard: NodeId,
-    /// From the old values and then the stores' values to what is written.
+    /// The function that gives the values to write. Its arguments are the old values, followed by the stores' values.
     pub combiner: ScalarFunction,
-    /// The variables along which writes may collide. Writes to one element are made in their order.
+    /// The variables along which two iterations may write the same element. Such writes must happen in order.
     pub colliding: VariableSet,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Formula {
-    /// Outermost first. A store depends on a leading run of them.
+    /// The variables of the loops over the result, outermost first. Each store depends on a prefix of them.
     pub variables: Vec<Variable>,
-    /// In dependency order.
+    /// The nodes in dependency order.
     pub nodes: Vec<Node>,
     pub reductions: Vec<Reduction>,
     pub stores: Vec<Store>,
@@ -221,7 +217,7 @@ impl Formula {
         }
     }
 
-    /// Brings what nodes and symbols depend on up to date, after indices have changed.
+    /// Recomputes the variables that each node and each symbol depends on, after indices have changed.
     fn recompute_variables(&mut self) {
         let refresh = |index: &mut Index, nodes: &[Node]| {
             if !symbols(index).is_empty() {

@@ -1,5 +1,10 @@
-//! Splits loops until indices need no division, joins neighbours that every index walks as one, and tiles
-//! transpositions.
+//! Restructures the loops of a formula, in three steps.
+//!
+//! 1. A loop is split if that removes a division from an index. With `i < 12`, the index `i / 4` becomes `a` once `i`
+//!    is written as `4 * a + b`.
+//! 2. Two neighbouring loops are joined if every index treats them as one. With `j < 8`, the index `8 * i + j` becomes
+//!    a single variable, whose longer loop fills vectors better.
+//! 3. The loops of a transposition are tiled for the cache.
 
 use hlo_indexing::{Atom, Index, Variable, VariableSet};
 
@@ -10,7 +15,7 @@ const SHORT_ROW: i64 = 16;
 const MIN_SHORT_ROW: i64 = 5;
 /// The `f32` elements in a cache line.
 const TILE: i64 = 16;
-/// The lines of a shorter column stay in the cache anyway.
+/// A shorter column is not tiled, because all its cache lines stay in the cache anyway.
 const MIN_TILED_EXTENT: i64 = 128;
 
 pub(super) fn simplify_loops(formula: &mut Formula, mut variable_count: usize, layout: Layout) {
@@ -52,8 +57,9 @@ fn split(formula: &mut Formula, whole: Variable, inner_extent: i64, variable_cou
     inner
 }
 
-/// Joins a very short innermost loop to the next if they differ only in loads that repeat each element, as the
-/// statistics of a group norm do. Whole vectors can then be loaded, and repeated by a shuffle.
+/// Joins an innermost loop of 2, 4 or 8 iterations to the loop around it, even though some loads depend on the outer
+/// loop alone, as the statistics of a group norm do. Those loads get an index like `i / 4`, which a backend emits as a
+/// vector load and a shuffle.
 fn join_repeats(formula: &mut Formula) {
     let [.., outer, inner] = formula.variables[..] else { return };
     let walk = |index: &Index| [outer, inner].map(|variable| index.coefficient(variable));
@@ -100,8 +106,8 @@ fn is_plain(formula: &Formula, innermost: Variable) -> bool {
         && formula.stores.iter().all(|store| store.index.variables().contains(innermost))
 }
 
-/// A loop that reads down the columns of an array uses one element of each cache line. Walking it in square tiles
-/// uses the rest while the line is still there.
+/// Tiles the loops of a transposition. A loop that reads down a column uses one element of each cache line. Within a
+/// square tile, the line's other elements are used while the line is still in cache.
 fn tile_transposition(formula: &mut Formula, variable_count: &mut usize) {
     let Some((&along_store, outer)) = formula.variables.split_last() else { return };
     let contiguous_in = |node: &Node| match &node.expression {
@@ -124,7 +130,8 @@ fn tile_transposition(formula: &mut Formula, variable_count: &mut usize) {
     formula.variables.insert(formula.variables.len() - 1, along_load);
 }
 
-/// The loop inside which the columns begin, and how much of it belongs to them.
+/// The loop that must be split so that the innermost loops cover exactly `column_count` elements, and the extent of its
+/// inner part.
 fn split_at_columns(formula: &Formula, column_count: i64) -> Option<(Variable, i64)> {
     let mut remaining = column_count;
     for &variable in formula.variables.iter().rev() {
@@ -136,6 +143,7 @@ fn split_at_columns(formula: &Formula, column_count: i64) -> Option<(Variable, i
     None
 }
 
+/// A loop whose splitting simplifies a division or a remainder in some index, and the extent of its inner part.
 fn split_for_division(formula: &Formula) -> Option<(Variable, i64)> {
     let mut found = None;
     for index in formula.indices() {
@@ -157,8 +165,8 @@ fn split_for_division(formula: &Formula) -> Option<(Variable, i64)> {
     found
 }
 
-/// Whether this is a test of which row a loop is in, with rows too short to fill a vector, as in padding an RGB image.
-/// Asking the same of the position among all elements lets the two loops be joined.
+/// Whether a range test depends only on the row, and rows are too short to fill a vector, as when an RGB image is
+/// padded. The test can be rewritten in terms of the flat position, which lets the two loops be joined.
 fn tests_whole_rows(index: &Index, size: i64, outer: Variable, inner: Variable) -> bool {
     let is_small = |number: i64| number.unsigned_abs() < 1 << 40;
     inner.extent < SHORT_ROW
@@ -167,6 +175,7 @@ fn tests_whole_rows(index: &Index, size: i64, outer: Variable, inner: Variable) 
         && is_small(size)
 }
 
+/// Finds two neighbouring loops that every index treats as one longer loop.
 fn joinable(formula: &Formula, column_count: i64) -> Option<(Variable, Variable)> {
     let colliding = formula.accumulation.as_ref().map(|accumulation| accumulation.colliding).unwrap_or_default();
     let starts_columns = |inner: Variable| {

@@ -7,7 +7,7 @@ use super::evaluate::Evaluator;
 use super::{Combiner, Expression, Node, NodeId, ScalarFunction};
 use crate::{Builder, Element};
 
-/// A scalar function is written out wherever it is applied, as straight-line code.
+/// The size limit of a scalar function, which is inlined as straight-line code wherever it is applied.
 const MAX_INSTRUCTIONS: usize = 2000;
 
 impl Evaluator<'_> {

@@ -1,5 +1,5 @@
-//! The values of a formula's nodes while a backend emits it: which are known, which can be emitted next, and their
-//! arithmetic. Loops, indices and memory are the backend's.
+//! Tracks the values of a formula's nodes while a backend emits the formula: which have been emitted, and which can be
+//! next. This module also emits their arithmetic. The backend emits loops, indices, loads and stores.
 
 use hlo_indexing::{Variable, VariableSet};
 use hlo_ir::{BinaryOp, Direction, ElementKind, ElementType, Op, Order};
@@ -53,8 +53,8 @@ impl<'b, 'f> NodeValues<'b, 'f> {
         stale.for_each(|(value, _)| *value = None);
     }
 
-    /// The unknown nodes that `roots` need and that depend on `bound` variables only, in dependency order.
-    /// `instead` names the one node that some node needs in place of its operands.
+    /// The nodes that `roots` need, that have not been emitted, and that depend only on the `bound` variables, in
+    /// dependency order. If `instead` returns a node for some node, that one is needed in place of the node's operands.
     pub fn ready(
         &self,
         roots: &[NodeId],
@@ -72,7 +72,7 @@ impl<'b, 'f> NodeValues<'b, 'f> {
             }
             match (&self.formula[id].expression, self.fused_product(id)) {
                 _ if let Some(other) = instead(id) => pending.push(other),
-                // A reduction that can be emitted sees to its own operands, inside its own loops.
+                // A reduction emits its own operands, inside its own loops.
                 (Expression::Reduced { .. }, _) if is_ready => {}
                 (_, Some((product, addend))) => {
                     pending.extend(self.formula.operands(product).into_iter().chain([addend]))
@@ -125,7 +125,7 @@ impl<'b, 'f> NodeValues<'b, 'f> {
         Element::from_register(element_type, fused)
     }
 
-    /// A start index that is read at run time, within `0..=max`.
+    /// A start index that is read at run time, clamped to `0..=max`.
     pub fn clamped(&self, node: NodeId, max: i64, scalar: Scalar) -> Value<'b> {
         let element = self.get(node);
         let mut value = element.register();
@@ -136,7 +136,8 @@ impl<'b, 'f> NodeValues<'b, 'f> {
         value.cast(Cast::Unsigned, wider).binary(Binary::MinUnsigned, max).cast(Cast::Unsigned, scalar)
     }
 
-    /// The simple reductions over the same loops, at the same place, that wait for no reduction not yet emitted.
+    /// The simple reductions that can share one pass with `reduction`. They have the same loops, depend on the same
+    /// outer variables `place`, and need no reduction that has yet to be emitted.
     pub fn companions(&self, reduction: usize, place: VariableSet) -> Vec<usize> {
         let formula = self.formula;
         let is_simple = |at: usize| matches!(formula.reductions[at].combiner, Combiner::Simple(_));

@@ -14,8 +14,8 @@ fn reduce(x: Value<'_>, offset: i64) -> (Rounded<'_>, Value<'_>) {
     (k, numbers(x, LN_2_PARTS).iter().fold(x, |rest, &part| k.value.mul_add(-part, rest)))
 }
 
-/// `x * 2ᵏ`, where the bits of `k` are offset by twice the exponent bias. Two factors reach both the subnormals and
-/// infinity, and only the second product rounds.
+/// `x * 2ᵏ`, where the bits of `k` are offset by twice the exponent bias. The power is applied as two factors, because
+/// one float cannot cover the range from subnormal results to infinite ones. Only the second product rounds.
 pub(super) fn scale<'b>(x: Value<'b>, k: Rounded<'b>) -> Value<'b> {
     let half = k.bits >> 1;
     x * from_exponent(half) * from_exponent(k.bits - half)
@@ -30,7 +30,7 @@ fn underflow_limit(x: Value<'_>) -> f64 {
     by_type(x, -105.0, -746.0)
 }
 
-/// Even half of the exponential overflows here.
+/// An argument at which even `exp(x) / 2` overflows.
 fn overflow_limit(x: Value<'_>) -> f64 {
     by_type(x, 90.0, 711.0)
 }
@@ -41,8 +41,8 @@ fn scaled_polynomial(r: Value<'_>, exponent: i64) -> Value<'_> {
 }
 
 pub(crate) fn exp(x: Value<'_>) -> Value<'_> {
-    // Part of the scale goes into the polynomial, so that the bits of the lowest `k` are 1 and a factor is zero there.
-    // The masked scores of a softmax then do not underflow, which processors are slow at.
+    // Part of the scale is moved into the polynomial, so that for the lowest `k` one of the two factors is exactly
+    // zero. The masked scores of a softmax then give zero without an underflow, which CPUs handle slowly.
     let lead = 2 * exponent_bias(x) + (underflow_limit(x) * LOG2_E).round() as i64 - 1;
     let (k, r) = reduce(clamp_argument(x), 2 * exponent_bias(x) - lead);
     scale(scaled_polynomial(r, lead), k)
@@ -69,7 +69,8 @@ pub(crate) fn expm1(x: Value<'_>) -> Value<'_> {
 }
 
 pub(crate) fn logistic(x: Value<'_>) -> Value<'_> {
-    // The exponential need not be large, so one factor reaches the subnormals if the polynomial is scaled down.
+    // The exponential is never large here, so a single factor can reach the subnormals if the polynomial is scaled
+    // down.
     let headroom: i64 = 64;
     let (k, r) = reduce(clamp(x, underflow_limit(x), 40.0), exponent_bias(x) + headroom);
     let exponential = scaled_polynomial(r, -headroom) * from_exponent(k.bits);

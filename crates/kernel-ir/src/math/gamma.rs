@@ -1,6 +1,6 @@
 //! The logarithm of the gamma function and its derivative, computed in `F64` for both types.
 //!
-//! From 8 on, each is its asymptotic series. Below, the recurrence `Γ(x + 1) = x Γ(x)` moves the argument into an
+//! From 8 up, each is its asymptotic series. Below 8, the recurrence `Γ(x + 1) = x Γ(x)` moves the argument into an
 //! interval of length one. The function's zero in that interval is factored out of the polynomial, so the error stays
 //! relative. Negative arguments are reflected, and their error is relative to the two terms of that formula.
 
@@ -53,7 +53,8 @@ fn asymptotic_series(z: Value<'_>, divisor: fn(f64) -> f64) -> Value<'_> {
 }
 
 fn positive_lgamma(x: Value<'_>) -> Value<'_> {
-    // The polynomial covers 1.25 to 2.25. Gamma there is multiplied by `factor` for a larger `x`, or else divided.
+    // The polynomial covers 1.25 to 2.25. Gamma in that interval is multiplied by `factor` to reach a larger `x`, and
+    // divided by it to reach a smaller one.
     let (is_large, is_below) = (x.ge(ASYMPTOTIC_FROM), x.lt(1.25));
     let product = steps_down(x).fold(x.like(1.0), |product, y| y.ge(1.25).select(product * y, product));
     let factor = is_below.select(x.lt(0.25).select(x.mul_add(x, x), x), product);

@@ -7,10 +7,11 @@ use super::exponential::half_exp;
 use super::{clamp, copy_sign, exponent_bias, from_exponent, log1p, odd_polynomial, round_product};
 use crate::{Unary, Value};
 
-/// From here on, adding 1 changes no float. Its square does not overflow.
+/// Adding 1 to a float this large changes nothing, yet its square does not overflow.
 const HUGE: f64 = 1e17;
 
-/// The addition formula, for `x = k ln(2) / 2 + r`: the first term's tanh is `(2ᵏ - 1) / (2ᵏ + 1)`.
+/// Splits `x` as `a + r` with `a = k ln(2) / 2`, and applies the addition formula for tanh. That needs only a
+/// polynomial for `tanh(r)`, since `tanh(a)` is `(2ᵏ - 1) / (2ᵏ + 1)`.
 pub(crate) fn tanh(x: Value<'_>) -> Value<'_> {
     let x = clamp(x, -20.0, 20.0);
     let k = round_product(x, 2.0 * LOG2_E, exponent_bias(x));

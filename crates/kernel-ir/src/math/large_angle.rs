@@ -40,7 +40,7 @@ const HALF_PI_TAIL: f64 = 6.123233995736766e-17;
 
 /// The angle whose multiples are subtracted.
 #[derive(Clone, Copy)]
-pub(super) enum Step {
+pub(super) enum AngleUnit {
     HalfTurn,
     QuarterTurn,
 }
@@ -98,10 +98,10 @@ pub(super) fn reduce_moderate(x: Value<'_>, quarter_turns: i64) -> (Value<'_>, V
 }
 
 /// For a large `F32`: the number of steps nearest to `|x| + quarter_turns * π/2`, within a turn, and the angle left.
-pub(super) fn reduce_single(x: Value<'_>, quarter_turns: i64, step: Step) -> (Value<'_>, Value<'_>) {
+pub(super) fn reduce_single(x: Value<'_>, quarter_turns: i64, step: AngleUnit) -> (Value<'_>, Value<'_>) {
     let [high, low] = fraction_of_turn(x);
     let high = high + (quarter_turns << 30);
-    let step_bits: i64 = if let Step::HalfTurn = step { 31 } else { 30 };
+    let step_bits: i64 = if let AngleUnit::HalfTurn = step { 31 } else { 30 };
     let steps = (high + (1_i64 << (step_bits - 1))) >> step_bits;
     let [head, tail] = [high - (steps << step_bits), low >> 1].map(|word| word.cast(Cast::Signed, Scalar::F64));
     let rest = (tail.mul_add(two_to(-31), head) * (TAU * two_to(-32))).cast(Cast::Signed, Scalar::F32);

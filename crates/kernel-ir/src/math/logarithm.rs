@@ -44,7 +44,8 @@ pub(super) fn split(x: Value<'_>) -> (Value<'_>, Value<'_>) {
     (offset_exponent(normal) - offset, mantissa(normal))
 }
 
-/// `log(1 + f)`, where `1 + f` is an `m`. The exact `f` leads, so that the quotient's error counts for little.
+/// `log(1 + f)`, for `1 + f` between √½ and √2. The leading term is the exact `f`, so the rounding error of the
+/// quotient affects only a small correction.
 fn log_near_one(f: Value<'_>) -> Value<'_> {
     let s = f / (f + 2.0);
     let square = s * s;
@@ -69,7 +70,8 @@ pub(crate) fn log2(x: Value<'_>) -> Value<'_> {
 
 pub(crate) fn log1p(x: Value<'_>) -> Value<'_> {
     let sum = x + 1.0;
-    // `m - 1` comes from `x`, whose low bits the sum has lost. 2⁻ᵏ may be subnormal, but four times it is not.
+    // `m - 1` is computed from `x`, because the sum `1 + x` has lost the low bits of `x`. The scale is 4 · 2⁻ᵏ, since
+    // 2⁻ᵏ itself may be subnormal.
     let biased = centered_bits(sum) >> mantissa_bits(x);
     let scale = from_exponent(biased.like(2 * exponent_bias(x) + 2) - biased);
     let f = x.mul_add(scale, scale - 4.0) * 0.25;

@@ -1,6 +1,7 @@
 //! Transcendental functions of `F32` and `F64` values, as inline code that treats every lane alike.
 //!
-//! Each but the gamma functions stays within 3 ULP whether or not `mul_add` is fused, keeps subnormals, and gives C99's special values.
+//! Except for the gamma functions, each stays within 3 ULP whether or not `mul_add` is fused. All keep subnormals, and
+//! give the special values that C99 specifies.
 
 mod coefficients;
 mod erf;
@@ -61,7 +62,7 @@ pub(crate) fn float_constant(x: Value<'_>) -> Option<f64> {
     x.as_constant().map(|bits| by_type(x, f64::from(f32::from_bits(bits as u32)), f64::from_bits(bits)))
 }
 
-/// Keeps NaN, and is one instruction where `Binary::Min` is several.
+/// `min(x, limit)`, keeping a NaN. This takes one instruction, where `Binary::Min` takes several.
 pub(crate) fn at_most(x: Value<'_>, limit: f64) -> Value<'_> {
     x.gt(limit).select(x.like(limit), x)
 }
@@ -93,13 +94,14 @@ fn odd_polynomial(x: Value<'_>, table: Table) -> Value<'_> {
 }
 
 fn odd_polynomial_of<'b>(x: Value<'b>, square: Value<'b>, table: Table) -> Value<'b> {
-    // The sum keeps the sign of a zero only if the product is -0 or has that sign. Where `P` is negative, the
-    // cube must therefore be +0.
+    // For `x = -0` the result must be -0, and for +0 it must be +0. That holds if the product is -0 or has the sign of
+    // `x`. So if `P` is negative at zero, the cube is forced to +0.
     let cube = if numbers(x, table)[0] < 0.0 { x.mul_add(square, 0.0) } else { x * square };
     cube.mul_add(polynomial(square, table), x)
 }
 
-/// A small integer, found by adding a number so large that the sum has no fraction.
+/// A float rounded to a small integer, by adding a number so large that the sum has no fractional bits. The integer can
+/// then be read from the sum's low bits without a conversion.
 #[derive(Clone, Copy)]
 struct Rounded<'b> {
     value: Value<'b>,

@@ -1,4 +1,5 @@
-//! Powers: `exp(y log|x|)` with enough extra precision that a result which is a float comes out as that float.
+//! Powers, computed as `exp(y log|x|)`. The intermediate values have enough extra precision that an exactly
+//! representable result, such as 3⁴, comes out exact.
 
 use std::f64::consts::LOG2_E;
 
@@ -14,7 +15,8 @@ pub(crate) fn pow<'b>(x: Value<'b>, y: Value<'b>) -> Value<'b> {
     if let Some(power) = float_constant(y).and_then(|exponent| simple_power(x, exponent)) {
         return power.splat(x.lanes().max(y.lanes()));
     }
-    // The limit acts as infinity does, but its product with log(1) is zero.
+    // A clamped exponent overflows or underflows just as an infinite one would, but its product with log(1) is zero
+    // instead of NaN.
     let y = clamp(y, -two_to(70), two_to(70));
     let magnitude = if x.scalar() == Scalar::F32 { single_power(x.abs(), y) } else { double_power(x.abs(), y) };
     let fractional = y.unary(Unary::Trunc).ne(y);

@@ -12,12 +12,13 @@ pub(crate) fn rsqrt(x: Value<'_>) -> Value<'_> {
 pub(crate) fn cbrt(x: Value<'_>) -> Value<'_> {
     let (k, m) = split(x.abs());
     let third = round_product(k, 1.0 / 3.0, exponent_bias(x));
-    // The polynomial is two to the power of -1, 0 or 1.
+    // At -1, 0 and 1, the only possible arguments, this polynomial equals two to that power.
     let reduced = m * horner(third.value.mul_add(-3.0, k), &[1.0, 0.75, 0.25]);
     let rough = polynomial(reduced, CBRT);
     let estimate =
         if x.scalar() == Scalar::F32 { rough } else { rough.mul_add(2.0, reduced / (rough * rough)) * (1.0 / 3.0) };
-    // With a third of the bits its cube is exact, so the binomial series corrects it to almost the nearest float.
+    // The estimate is rounded to a third of the mantissa's bits, so that its cube is exact. The binomial series then
+    // corrects it to almost the nearest float.
     let shifter = two_to(mantissa_bits(x) - mantissa_bits(x) / 3);
     let short = estimate + shifter - shifter;
     let cube = short * short * short;

@@ -1,9 +1,10 @@
-//! Sine, cosine and tangent: a multiple of π/2 is subtracted in parts, which leaves a polynomial's argument.
+//! Sine, cosine and tangent. The argument is reduced by subtracting a multiple of π/2, and the remainder goes to a
+//! polynomial. π/2 is split into several floats that are subtracted in turn, which keeps the remainder accurate.
 
 use std::f64::consts::{FRAC_1_PI, FRAC_2_PI};
 
 use super::coefficients::{COS, COT, FUSED_SIN, HALF_PI_PARTS, SIN, WIDE_HALF_PI_PARTS};
-use super::large_angle::{self, Step};
+use super::large_angle::{self, AngleUnit};
 use super::{horner, odd_polynomial_of, polynomial, round_product, two_to};
 use crate::{Cast, Library, Scalar, Value};
 
@@ -12,7 +13,7 @@ fn subtract_parts<'b>(x: Value<'b>, count: Value<'b>, quarter_turns: f64, parts:
     parts.iter().fold(x, |rest, &part| count.mul_add(-part * quarter_turns, rest))
 }
 
-/// The same for an `F32`, rounded once.
+/// Like [`subtract_parts`] for an `F32`, but computed in `F64` and rounded once.
 fn subtract_widened<'b>(x: Value<'b>, count: Value<'b>, quarter_turns: f64) -> Value<'b> {
     let (x, count) = (x.cast(Cast::Signed, Scalar::F64), count.cast(Cast::Signed, Scalar::F64));
     subtract_parts(x, count, quarter_turns, WIDE_HALF_PI_PARTS).cast(Cast::Signed, Scalar::F32)
@@ -46,7 +47,7 @@ fn reduce_large_single(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
     let ((half_turns, r), is_huge) = (large_angle::reduce_moderate(x, quarter_turns), large_angle::is_huge(x));
     let moderate = negated_if_odd(r, half_turns);
     x.builder().replace_if_any(is_huge, moderate, || {
-        let (half_turns, r) = large_angle::reduce_single(x, quarter_turns, Step::HalfTurn);
+        let (half_turns, r) = large_angle::reduce_single(x, quarter_turns, AngleUnit::HalfTurn);
         is_huge.select(negated_if_odd(r, half_turns), moderate)
     })
 }
@@ -60,7 +61,8 @@ fn odd<'b>(x: Value<'b>, of_magnitude: Value<'b>) -> Value<'b> {
     x.lt(0.0).select(-of_magnitude, of_magnitude)
 }
 
-/// Each way of rounding has coefficients with which the peak is exactly 1.
+/// The sine of a reduced argument. Fused and unfused arithmetic have separate coefficients, so that both give exactly 1
+/// at π/2.
 fn reduced_sine<'b>(r: Value<'b>, square: Value<'b>) -> Value<'b> {
     odd_polynomial_of(r, square, if r.builder().arithmetic().fuse_multiply_add { FUSED_SIN } else { SIN })
 }
@@ -129,7 +131,7 @@ pub(crate) fn tan(x: Value<'_>) -> Value<'_> {
     };
     finish(x, tangent_in_quadrant(r, k.bits), Library::Tan, || {
         let (quadrant, r) = match x.scalar() {
-            Scalar::F32 => large_angle::reduce_single(x, 0, Step::QuarterTurn),
+            Scalar::F32 => large_angle::reduce_single(x, 0, AngleUnit::QuarterTurn),
             _ => large_angle::reduce_double(x),
         };
         odd(x, tangent_in_quadrant(r, quadrant))

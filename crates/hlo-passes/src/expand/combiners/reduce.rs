@@ -25,14 +25,15 @@ pub(super) fn reduce_window<'e>(
         inputs.iter().zip(inits).map(|(input, &init)| input.pad(init, window.iter().map(padding).collect())).collect();
     let (mut starts, mut terms) = (Grid(Vec::new()), Grid(Vec::new()));
     for ((dim, &count), stride) in window.iter().zip(result_dims).zip(padded[0].array().strides()) {
-        // A step can be too large to multiply only where it is never taken.
+        // The product can overflow only if there is a single window, and then the stride is never used.
         starts.0.push((count, dim.stride.saturating_mul(stride)));
         terms.0.push((dim.size, dim.window_dilation.saturating_mul(stride)));
     }
     combine(&padded, inits, &starts, &terms, combiner)
 }
 
-/// Flat results, with one element for each of `starts`. It combines the `terms` that lie at their offsets from there.
+/// Returns flat results with one element for each offset in `starts`. Each element combines the inputs at that offset
+/// plus each offset in `terms`.
 fn combine<'e>(
     inputs: &[Node<'e>],
     inits: &[Node<'e>],

@@ -10,7 +10,8 @@ use hlo_ir::{BinaryOp, UnaryOp};
 use super::number::{Complex, abs, is_infinite, is_zero, times_sign};
 use crate::node::Node;
 
-/// One is lost beside the square of this, even in `f64`, and that square is far from overflow even in `f32`.
+/// Adding one to the square of this number changes nothing, even in `f64`. Yet the square is far from overflow, even in
+/// `f32`.
 const LARGE: f64 = (1_u64 << 30) as f64;
 /// From here on `cosh x` and `|sinh x|` both round to `exp |x| / 2`, even in `f64`.
 const HYPERBOLIC_LIMIT: f64 = 20.0;

@@ -12,10 +12,11 @@ use crate::expand::build::{counted_loop, reinterpret, scalar_shapes, slice_at};
 use crate::expand::on_arrays::{apply_elementwise, is_elementwise};
 use crate::node::Node;
 
-/// A scatter that writes more than one part in this many of its array might as well split it.
+/// A scatter works on pairs only if its array has this many times as many elements as its updates. For a larger
+/// scatter, splitting the whole array into parts costs little more.
 const MIN_RATIO: usize = 8;
 
-/// `instruction` on pairs of reals, if its first operand is stored and it treats both of a pair alike.
+/// Emits `instruction` on pairs of reals, if its first operand is stored and the op treats both parts alike.
 pub(super) fn on_pairs<'e>(instruction: &Instruction, operands: &[Node<'e>]) -> Option<Node<'e>> {
     let result = instruction.shape.as_array().filter(|result| result.element_type().is_complex())?;
     let (&array, mut op) = (operands.first()?, instruction.op.clone());
@@ -63,7 +64,7 @@ pub(super) fn is_small_scatter(instruction: &Instruction, computation: &Computat
     result.element_type().is_complex() && updates.element_count() <= result.element_count() / MIN_RATIO
 }
 
-/// Spells a scatter whose combiner mixes the parts, as a product does, with scatters that only overwrite.
+/// Rewrites a scatter whose combiner mixes the parts, as a product does, with gathers and scatters that only overwrite.
 pub(super) fn without_combiner<'e>(
     emitter: &'e Emitter<'e>,
     instruction: &Instruction,
@@ -75,7 +76,7 @@ pub(super) fn without_combiner<'e>(
     Ok((!is_plain && is_elementwise(&combiner)).then(|| gather_and_overwrite(scatter, &combiner, operands)))
 }
 
-/// Updates that may meet are made one after another, by a loop over each dimension that lists them.
+/// Updates that may hit the same element are made one at a time, by a loop over each dimension that lists updates.
 fn gather_and_overwrite<'e>(scatter: &Scatter, combiner: &Computation, operands: &[Node<'e>]) -> Node<'e> {
     let &[array, indices, updates] = operands else { unreachable!("a scatter of one array has three operands") };
     let (emitter, dims) = (array.emitter(), updates.dims());

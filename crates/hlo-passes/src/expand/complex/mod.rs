@@ -1,7 +1,9 @@
 //! Turns complex arithmetic into real arithmetic.
 //!
-//! The first rewrite brackets real ops with `real`, `imag` and `complex`, which cancel between neighbours. The second
-//! turns those that remain into bitcasts, since in memory a complex array is a real one with a last dimension of two.
+//! The first rewrite replaces each complex op by real ops on the `real` and `imag` of its operands, and joins the
+//! results with `complex`. Between neighbouring ops these cancel, since `real(complex(a, b))` is `a`. The second
+//! rewrite turns those that remain into bitcasts, since in memory a complex array is a real one with a last dimension
+//! of two.
 
 mod combiners;
 mod functions;

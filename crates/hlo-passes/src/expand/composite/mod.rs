@@ -18,7 +18,7 @@ use hlo_ir::{Computation, ElementType, Instruction, Module, Op};
 use crate::PassError;
 use crate::emit::rewrite;
 
-/// Combiners and mapped computations must hold no calls. The result may have nested tuples.
+/// Combiners and mapped computations must contain no calls. The returned module may have nested tuples.
 pub(crate) fn run(module: Module) -> Result<Module, PassError> {
     rewrite(branchless::run(module)?, applies, |emitter, instruction, operands| {
         Ok(Some(match &instruction.op {

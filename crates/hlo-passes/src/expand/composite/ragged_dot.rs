@@ -1,6 +1,6 @@
-//! `ragged-dot`, as a loop with one dot for each group.
+//! Expands `ragged-dot` into a loop with one dot for each group.
 //!
-//! No element meets a masking zero in a product that is kept, since an infinity or a NaN would reach other groups.
+//! Masks never work by multiplying with zero, because an infinity or a NaN in one group would then reach the others.
 
 use hlo_ir::{ArrayShape, Dims, Direction, ElementType, Op, RaggedDot, WindowDim};
 
@@ -16,7 +16,7 @@ pub(super) fn expand<'e>(ragged: &RaggedDot, operands: &[Node<'e>], result: &Arr
     }
     let (lhs_rank, outer_rank) = (lhs.dims().len(), sizes.dims().len() - 1);
     if dot.lhs_batch.contains(&ragged_dim) {
-        // Grouping batches changes nothing.
+        // Batches are independent anyway, so a ragged batch dimension gives an ordinary dot.
         return product(&Op::Dot(Box::new(dot)), operands, result);
     }
     let ends = running_sums(sizes);

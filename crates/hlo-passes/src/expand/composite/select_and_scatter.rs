@@ -1,4 +1,5 @@
-//! `select-and-scatter`: a `reduce-window` finds the position that each window selects, and the source goes there.
+//! Expands `select-and-scatter`. A `reduce-window` finds the position that each window selects, and the window's
+//! element of the source is then combined into that position.
 
 use hlo_ir::{ArrayShape, ComputationId, Dims, Direction, Op, PadDim, Scatter, Shape, WindowDim};
 
@@ -6,7 +7,7 @@ use crate::expand::build::{index_type, inline, scalar_shapes};
 use crate::expand::on_arrays::{apply_elementwise, is_elementwise};
 use crate::node::Node;
 
-/// The position of padding, which no element has and which a scatter drops.
+/// The position that is given to padding. No real element has it, and a scatter drops it.
 const NOWHERE: f64 = -1.0;
 
 pub(crate) fn expand<'e>(

@@ -1,10 +1,12 @@
 //! Makes the random state an ordinary value, so that `rng` and `rng-get-and-update-state` become pure arithmetic.
 //!
-//! The state is a counter of 128 bits, held as a tuple of two `u64` with the low one first. The entry asks the runtime
-//! for its initial value, by the one `rng-get-and-update-state` that remains. From there it passes through the
-//! instructions in their order. Each draw reads it and adds what it has used, so no two draws of an execution share a
-//! counter. A computation that draws gets a second form, which takes the state as its last parameter and returns a
-//! pair of its result and the next state. Loops and branches carry the state beside their own operand.
+//! The state is a counter of 128 bits, held as a tuple of two `u64` with the low word first. The entry gets the initial
+//! value from the runtime, through the only `rng-get-and-update-state` that remains. The state is then threaded through
+//! the instructions in their order. Each draw reads the counter and advances it by the number of values that it used,
+//! so no two draws of an execution share a value.
+//!
+//! A computation that draws gets a *stateful form*, which takes the state as its last parameter, and returns a pair of
+//! its result and the next state. Loops and branches carry the state beside their own operand.
 
 mod distributions;
 
@@ -44,7 +46,7 @@ pub(crate) fn run(module: Module) -> Module {
 #[derive(Default)]
 struct Threader {
     computation_draws: Vec<bool>,
-    /// The second forms that have been made so far.
+    /// The stateful forms that have been made so far.
     stateful: RefCell<FxHashMap<ComputationId, ComputationId>>,
 }
 
@@ -61,7 +63,7 @@ impl Threader {
         let result = replay(computation, arguments, |instruction, operands| {
             emitter.set_origin(instruction);
             match instruction.op {
-                // A start that draws has become the tuple that it stands for.
+                // An asynchronous start that draws has already been replaced by a tuple of its operands and its result.
                 Op::AsyncUpdate => operands[0],
                 Op::AsyncDone => operands[0].element(1),
                 ref op if self.draws(op) => {
@@ -75,7 +77,7 @@ impl Threader {
         [result, state]
     }
 
-    /// Calls the second form of `callee`, which gives a pair of its result and the next state.
+    /// Calls the stateful form of `callee`, which gives a pair of its result and the next state.
     fn call<'e>(&self, callee: ComputationId, arguments: &[Node<'e>], state: Node<'e>) -> Node<'e> {
         let (emitter, arguments) = (state.emitter(), [arguments, &[state]].concat());
         let known = self.stateful.borrow().get(&callee).copied();
