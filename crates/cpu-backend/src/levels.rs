@@ -75,7 +75,8 @@ impl Tally<'_> {
                 ThunkKind::Kernel { call, .. } => self.kernel(call.kernel, 1.0, trips),
                 ThunkKind::Contraction(gemm) => {
                     let size = |axes: &[Axis]| axes.iter().map(|axis| axis.size as f64).product::<f64>();
-                    // With few rows the time goes to reading the other operand.
+                    // A product with few rows is limited by reading its right operand, and takes as long as one with
+                    // four.
                     let rows = size(&gemm.rows).max(4.0);
                     self.certain += size(&gemm.batch) * rows * size(&gemm.columns) * size(&gemm.depth) / GEMM_SPEED;
                     gemm.epilogue.iter().for_each(|call| self.kernel(call.kernel, 1.0, trips));

@@ -53,7 +53,7 @@ pub(super) fn call<'e>(to_apply: ComputationId, arguments: &[Node<'e>]) -> Node<
     arguments[0].emitter().infer(Op::Call { to_apply }, arguments)
 }
 
-/// The same row-major bytes as another type with other dimensions.
+/// Reinterprets the row-major bytes of `node` as an array of another type and other dimensions.
 pub(super) fn reinterpret<'e>(node: Node<'e>, element_type: ElementType, dims: &[usize]) -> Node<'e> {
     if node.element_type() != element_type {
         node.emitter().push(Op::Bitcast, &[node], ArrayShape::new(element_type, dims))

@@ -72,7 +72,8 @@ pub(super) fn is_sum(computation: &Computation) -> bool {
         && adds_parts(root.operands[1], UnaryOp::Imag)
 }
 
-/// The same function of parts. A comparator has two parameters in a row for each array, and so for each part.
+/// Rewrites a computation of complex scalars to take and return their parts. A comparator has two consecutive
+/// parameters for each array, and so gets two for each part.
 fn split_computation(emitter: &Emitter<'_>, computation: &Computation, parameters_per_array: usize) -> ComputationId {
     let array_types: Vec<_> = (computation.parameters().iter().step_by(parameters_per_array))
         .map(|&parameter| computation[parameter].array().element_type())
