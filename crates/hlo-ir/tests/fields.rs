@@ -82,3 +82,17 @@ fn older_and_rarer_spellings_are_kept() {
     let buffer = field(3, &[integer(2, 34), field(4, &[integer(2, 4), integer(3, 5)].concat())].concat());
     assert_eq!(read("parameter", &buffer, &[]).unwrap().entry().result_shape().to_string(), "s32[5]");
 }
+
+#[test]
+fn a_bitcast_of_tiles_is_refused_however_it_is_written() {
+    let tiled = "f32[4,4]{1,0:T(2,2)} parameter(0)";
+    for body in [
+        format!("x = {tiled}  y = f32[16] bitcast(x)"),
+        format!("x = {tiled}  y = f32[16] negate(f32[16] bitcast(x))"),
+        format!("y = f32[16] bitcast({tiled})"),
+        format!("ROOT y = f32[16] bitcast(x)  x = {tiled}"),
+    ] {
+        let error = hlo_ir::parse_text(&format!("e {{ {body} }}")).unwrap_err();
+        assert!(error.to_string().contains("tiled layout"), "{error}");
+    }
+}

@@ -144,12 +144,24 @@ struct Body<'a> {
     unshaped: Vec<(usize, Cursor<'a>)>,
     /// The instructions whose layouts have tiles.
     tiled: FxHashSet<InstrId>,
+    bitcasts: Vec<(InstrId, Cursor<'a>)>,
 }
 
 impl<'a> Body<'a> {
-    fn is_tiled_bitcast(&self, id: InstrId) -> bool {
-        let Instruction { op, operands, .. } = &self.instructions[id.index()];
-        matches!(op, Op::Bitcast) && operands.iter().chain([&id]).any(|id| self.tiled.contains(id))
+    /// Refuses a `bitcast` to or from a layout with tiles. It runs before the instructions are put in order.
+    fn check_bitcasts(&self) -> Result<()> {
+        let is_tiled = |id: &InstrId| {
+            let forward = id.index().checked_sub(MAX_INSTRUCTIONS);
+            forward
+                .map_or(Some(id), |at| self.names.get(self.forwards[at].name))
+                .is_some_and(|id| self.tiled.contains(id))
+        };
+        let has_tiles =
+            |(id, _): &&(InstrId, Cursor)| self.instructions[id.index()].operands.iter().chain([id]).any(is_tiled);
+        match self.bitcasts.iter().find(has_tiles) {
+            Some((_, place)) => Err(place.error(ParseErrorKind::Unsupported(TILED_BITCAST.into()))),
+            None => Ok(()),
+        }
     }
 
     fn reference(&mut self, cursor: &mut Cursor<'a>) -> Result<InstrId> {
@@ -266,14 +278,7 @@ impl<'a> Parser<'a> {
             let is_root = cursor.eat_keyword("ROOT");
             let name = cursor.name()?;
             cursor.expect(b'=')?;
-            let shape_start = *cursor;
-            let shape = if cursor.at_shape() { Some(cursor.shape()?) } else { None };
-            let has_tiles = cursor.since(&shape_start).split_once(':').is_some_and(|(_, rest)| rest.contains("T("));
-            let id = self.instruction(cursor, &mut body, Some(name), shape)?;
-            body.tiled.extend(has_tiles.then_some(id));
-            if body.is_tiled_bitcast(id) {
-                return Err(start.error(ParseErrorKind::Unsupported(TILED_BITCAST.into())));
-            }
+            let id = self.instruction(cursor, &mut body, Some(name))?;
             if body.names.insert(name, id).is_some() {
                 return Err(start.invalid(format!("`{name}` is defined twice")));
             }
@@ -284,6 +289,7 @@ impl<'a> Parser<'a> {
                 break id;
             }
         };
+        body.check_bitcasts()?;
         let mut root = root.unwrap_or(last);
         if !body.forwards.is_empty() {
             body.resolve_forwards(&mut root)?;
@@ -300,14 +306,11 @@ impl<'a> Parser<'a> {
         Ok(InstrId::new(body.instructions.len() - 1))
     }
 
-    /// Reads from the opcode on. An instruction written as another's operand has no name and no attributes.
-    fn instruction(
-        &mut self,
-        cursor: &mut Cursor<'a>,
-        body: &mut Body<'a>,
-        name: Option<&str>,
-        shape: Option<Shape>,
-    ) -> Result<InstrId> {
+    /// Reads from the shape on. An instruction written as another's operand has no name and no attributes.
+    fn instruction(&mut self, cursor: &mut Cursor<'a>, body: &mut Body<'a>, name: Option<&str>) -> Result<InstrId> {
+        let shape_start = *cursor;
+        let shape = if cursor.at_shape() { Some(cursor.shape()?) } else { None };
+        let has_tiles = cursor.since(&shape_start).split_once(':').is_some_and(|(_, rest)| rest.contains("T("));
         let start = *cursor;
         let opcode = cursor.word("an opcode")?;
         let mut operands = Operands::new();
@@ -348,14 +351,19 @@ impl<'a> Parser<'a> {
             body.unshaped.push((body.instructions.len(), start));
         }
         let (name, shape) = (name.unwrap_or(opcode).into(), shape.unwrap_or(Shape::Token));
-        self.push(body, &start, Instruction { name, op, operands, shape, annotations })
+        let is_bitcast = op == Op::Bitcast;
+        let id = self.push(body, &start, Instruction { name, op, operands, shape, annotations })?;
+        body.tiled.extend(has_tiles.then_some(id));
+        body.bitcasts.extend(is_bitcast.then_some((id, start)));
+        Ok(id)
     }
 
     fn operand(&mut self, cursor: &mut Cursor<'a>, body: &mut Body<'a>) -> Result<InstrId> {
         let start = *cursor;
         let shape = if cursor.at_shape() { Some(cursor.shape()?) } else { None };
         if cursor.after_word() == b'(' {
-            return self.nested(cursor, |parser, cursor| parser.instruction(cursor, body, None, shape));
+            *cursor = start;
+            return self.nested(cursor, |parser, cursor| parser.instruction(cursor, body, None));
         }
         let id = body.reference(cursor)?;
         match (shape, body.instructions.get(id.index())) {
