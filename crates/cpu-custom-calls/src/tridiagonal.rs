@@ -101,7 +101,7 @@ impl<T: Scalar> System<'_, T> {
                 if swaps {
                     side.swap(row, next);
                 }
-                side[next] = side[next] - factor * side[row];
+                side[next] -= factor * side[row];
             }
         }
     }
@@ -113,10 +113,10 @@ impl<T: Scalar> System<'_, T> {
             let mut largest = 0f64;
             for side in self.sides.chunks_mut(order) {
                 if row + 1 < order {
-                    side[row] = side[row] - self.upper[row] * side[row + 1];
+                    side[row] -= self.upper[row] * side[row + 1];
                 }
                 if row + 2 < order {
-                    side[row] = side[row] - self.lower[row + 1] * side[row + 2];
+                    side[row] -= self.lower[row + 1] * side[row + 2];
                 }
                 largest = largest.max(side[row].size());
             }

@@ -101,8 +101,9 @@ lanes! {
 
 /// One pass over `N` columns. With `DOTS`, returns the dot product of each conjugated column with `x`. With `SUM`, adds
 /// the columns times `weights` to `y`.
+///
+/// Its loops are over indices, because adapters and closures would not be inlined into the SIMD code.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "adapters and closures would not be inlined into the SIMD code")]
 fn pass<T: Scalar, S: Simd, const N: usize, const DOTS: bool, const SUM: bool>(
     simd: S,
     columns: [&[T]; N],
@@ -285,7 +286,7 @@ pub(crate) fn two_sided_products<T: Scalar>(matrix: MatRef<'_, T>, u: &[T], tau:
 pub(crate) fn divide<T: Scalar>(elements: &mut [T], divisor: T) {
     if !T::IS_REAL && (T::MIN_NORMAL..T::MIN_NORMAL.recip()).contains(&divisor.size()) {
         let inverse = T::ONE.over(divisor);
-        elements.iter_mut().for_each(|element| *element = *element * inverse);
+        elements.iter_mut().for_each(|element| *element *= inverse);
     } else {
         elements.iter_mut().for_each(|element| *element = element.over(divisor));
     }

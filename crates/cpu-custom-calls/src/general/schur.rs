@@ -138,8 +138,8 @@ impl<T: Scalar> Schur<T> {
     fn multishift_iteration(&mut self, active: Range<usize>, iterations: usize, workers: Workers<'_>) -> Result {
         let shift_count = match self.form.rows {
             ..150 => 12,
-            order @ ..600 => order / order.ilog2() as usize * 2 / 3,
-            ..3000 => 64,
+            order @ 150..600 => order / order.ilog2() as usize * 2 / 3,
+            600..3000 => 64,
             _ => 128,
         };
         // A small block is solved as one window, so that the rest of the matrix is updated by matrix products.

@@ -48,7 +48,7 @@ pub(super) fn to_tridiagonal<T: Scalar>(mut matrix: MatMut<'_, T>, taus: &mut [T
             adjoint_product(&mut weights, earlier, v);
             weights[..used].chunks_mut(2).for_each(|pair| pair.swap(0, 1));
             subtract_product(w, earlier, &weights);
-            w.iter_mut().for_each(|element| *element = *element * *tau);
+            w.iter_mut().for_each(|element| *element *= *tau);
             add_multiple(w, (*tau * dot(w, v)).scaled(-0.5), v);
         }
     }
