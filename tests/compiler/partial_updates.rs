@@ -14,6 +14,7 @@ fn looped(ty: &str, step: &str) -> String {
     let rows = "update_window_dims={0}, inserted_window_dims={0}, scatter_dims_to_operand_dims={0}, index_vector_dim=0";
     format!(
         "{} {} {}
+         same {{ ROOT x = {ty}[512,8] parameter(0) }}
          more {{ s = {state} parameter(0)  i = get-tuple-element(s), index=0  n = s32[] constant(37)
                  ROOT r = compare(i, n), direction=LT }}
          body {{ s = {state} parameter(0)  i = get-tuple-element(s), index=0  x = get-tuple-element(s), index=1
@@ -76,6 +77,17 @@ fn a_choice_between_updates_touches_only_their_rows() {
 }
 
 #[test]
+fn a_conditional_between_an_array_and_its_update_touches_only_the_row() {
+    let update = format!("a = scatter(x, at_i, flat_j), ROWS, to_apply=sum  {}", predicate("x"));
+    for choice in [
+        "conditional(is_positive, a, x), true_computation=same, false_computation=same",
+        "conditional(j, x, a), branch_computations={same, same}",
+    ] {
+        assert_works_in_place("f32", &format!("{update}  next = {choice}"));
+    }
+}
+
+#[test]
 fn a_swap_copies_only_its_rows() {
     let step = "y = dynamic-update-slice(x, row_j, i, zero)  next = dynamic-update-slice(y, row_i, j, zero)";
     assert_works_in_place("f32", step);
@@ -94,6 +106,15 @@ fn a_sparse_gradient_is_added_in_place() {
     let zeros = "nought = f32[] constant(0)  zeros = f32[512,8] broadcast(nought), dimensions={}";
     for sum in [
         "g = dynamic-update-slice(zeros, row_j, i, zero)  next = add(x, g)",
+        "g = scatter(zeros, at_j, flat_i), ROWS, to_apply=second  next = add(x, g)",
+        "g = dynamic-update-slice(zeros, row_j, i, zero)  back = reverse(g), dimensions={0,1}  two = f32[] constant(-2)
+         twos = f32[512,8] broadcast(two), dimensions={}  scaled = multiply(twos, back)  next = add(x, scaled)",
+        "none = f64[] constant(0)  wide = f64[8,500] broadcast(none), dimensions={}  column = f32[8,1] reshape(row_j)
+         double = f64[8,1] convert(column)  g = dynamic-update-slice(wide, double, zero, j)  single = f32[8,500] convert(g)
+         rows = transpose(single), dimensions={1,0}  whole = pad(rows, nought), padding=5_7x0_0  next = add(x, whole)",
+        "line = f32[512] broadcast(nought), dimensions={}  one_value = slice(flat_i), slice={[0:1]}
+         g = dynamic-update-slice(line, one_value, j)  column = f32[512,1] reshape(g)
+         whole = pad(column, nought), padding=0_0x1_6  next = add(x, whole)",
         "g = scatter(zeros, at_j, flat_i), ROWS, to_apply=sum  next = subtract(x, g)",
         "g = dynamic-update-slice(zeros, row_j, i, zero)  h = dynamic-update-slice(zeros, row_i, j, zero)
          both = add(g, h)  next = add(both, x)",

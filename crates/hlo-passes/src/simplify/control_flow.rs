@@ -1,7 +1,7 @@
 //! Imports loops and conditionals. A short loop is unrolled, a conditional with a constant selector becomes its branch,
 //! and a loop's state keeps only the arrays that the body changes.
 
-use hlo_ir::{BinaryOp, Computation, ComputationId, Direction, InstrId, Op, Operands, Shape};
+use hlo_ir::{ArrayShape, BinaryOp, Computation, ComputationId, Direction, ElementType, InstrId, Op, Operands, Shape};
 
 use super::bounds::{self, Bounds};
 use super::graph::{Control, ScopeId};
@@ -115,14 +115,32 @@ impl Importer<'_, '_> {
             self.graph.scope_of[first_results[at].index()] < scopes[0]
                 && scopes.iter().all(|&scope| self.graph.scopes[scope].results[at] == first_results[at])
         };
-        let common: Vec<bool> = (0..first_results.len()).map(is_common).collect();
+        let mut known: Vec<_> = (0..first_results.len()).map(|at| is_common(at).then_some(first_results[at])).collect();
+        for (at, result) in known.iter_mut().enumerate().filter(|(_, result)| result.is_none()) {
+            *result = self.choice_between_updates(selector, &scopes, at);
+        }
         let flat_shape = Shape::tuple(first_results.iter().map(|&result| self.graph[result].shape.clone()));
         let has_side_effect = branches.iter().any(|branch| summaries[branch.index()].has_side_effect);
         let chosen = self.add_control(Control::Branches(scopes), [selector][..].into(), flat_shape, has_side_effect);
-        Value::from_leaves(
-            shape,
-            &mut (0..chosen.len()).map(|at| if common[at] { first_results[at] } else { chosen[at] }),
-        )
+        Value::from_leaves(shape, &mut known.into_iter().zip(chosen).map(|(known, chosen)| known.unwrap_or(chosen)))
+    }
+
+    /// If two branches only pass on updates of one array as their result `at`, makes that choice a partial update.
+    fn choice_between_updates(&mut self, selector: InstrId, scopes: &[ScopeId], at: usize) -> Option<InstrId> {
+        let graph = &mut self.graph;
+        let &[first, second] = scopes else { return None };
+        let sides = [first, second].map(|scope| graph.scopes[scope].results[at]);
+        let is_update = |side: &InstrId| matches!(graph[*side].op, Op::DynamicUpdateSlice | Op::Scatter(_));
+        if sides.iter().any(|side| graph.scope_of[side.index()] >= first) || !sides.iter().any(is_update) {
+            return None;
+        }
+        // A `pred` takes the first branch when it is true, and an integer when it is zero.
+        let is_numbered = graph[selector].array().element_type().is_integer();
+        let shape = graph[sides[0]].array().clone();
+        let is_set = graph.add(Op::Convert, &[selector], ArrayShape::scalar(ElementType::Pred));
+        let is_set = graph.splat(is_set, &shape.with_element_type(ElementType::Pred));
+        let [on_true, on_false] = if is_numbered { [sides[1], sides[0]] } else { sides };
+        self.as_partial_update(&Op::Select, &[is_set, on_true, on_false], &shape)
     }
 
     fn add_control(

@@ -25,8 +25,9 @@ mod import;
 mod movement;
 mod partial_updates;
 mod reassociation;
+mod sparse_sums;
 
-use hlo_ir::{Computation, ComputationId, ElementType, InstrId, Instruction, Module, Op, Operands, Shape};
+use hlo_ir::{BinaryOp, Computation, ComputationId, ElementType, InstrId, Instruction, Module, Op, Operands, Shape};
 use rustc_hash::FxHashMap;
 
 use crate::summary::{self, Summary};
@@ -98,16 +99,19 @@ impl Simplifier<'_> {
         })
     }
 
-    /// The combiner with which a `scatter` replaces the old value.
-    fn overwriting_combiner(&mut self, element_type: ElementType) -> ComputationId {
-        let parameter = |(number, name): (usize, &str)| Instruction {
+    /// The combiner with which a `scatter` applies `op` to the old and the new value, or else replaces the old one.
+    fn scatter_combiner(&mut self, element_type: ElementType, op: Option<BinaryOp>) -> ComputationId {
+        let scalar = |name: &str, op: Op, operands: &[InstrId]| Instruction {
             name: name.into(),
-            op: Op::Parameter { number },
-            operands: Operands::new(),
+            op,
+            operands: operands.into(),
             shape: Shape::array(element_type, &[]),
             annotations: None,
         };
-        let parameters = ["old", "new"].into_iter().enumerate().map(parameter).collect();
-        self.intern(Computation::new("overwrite".into(), parameters, InstrId::new(1)))
+        let mut instructions =
+            vec![scalar("old", Op::Parameter { number: 0 }, &[]), scalar("new", Op::Parameter { number: 1 }, &[])];
+        instructions.extend(op.map(|op| scalar("combined", Op::Binary(op), &[0, 1].map(InstrId::new))));
+        let root = InstrId::new(instructions.len() - 1);
+        self.intern(Computation::new("update".into(), instructions, root))
     }
 }

@@ -2,8 +2,9 @@
 //!
 //! Two such ops are common in loops. `where(p, x.at[i].add(1), x)` chooses between arrays that differ in one row, and
 //! the gradient of `x[i]` adds an array that is zero but for one row. As written, each makes its loop quadratic.
+//! This file handles the first, and [`super::sparse_sums`] the second.
 
-use hlo_ir::{ArrayShape, BinaryOp, Computation, ElementKind, ElementType, InstrId, Literal, Op, Operands, UnaryOp};
+use hlo_ir::{ArrayShape, BinaryOp, ElementKind, ElementType, InstrId, Literal, Op};
 
 use super::graph::Graph;
 use super::import::Importer;
@@ -13,10 +14,7 @@ const MIN_ELEMENTS: usize = 256;
 /// The array must have at least this many times as many elements as the updates.
 const MIN_RATIO: usize = 4;
 /// How many updates are searched for, on each side of a choice or in one sum.
-const MAX_UPDATES: usize = 32;
-
-/// An array that is zero outside one update, and whether it is subtracted.
-type SparseTerm = (InstrId, bool);
+pub(super) const MAX_UPDATES: usize = 32;
 
 impl Importer<'_, '_> {
     pub(super) fn as_partial_update(&mut self, op: &Op, operands: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
@@ -83,81 +81,15 @@ impl Importer<'_, '_> {
         for (update, values) in restored {
             let mut op = self.graph[update].op.clone();
             if let Op::Scatter(scatter) = &mut op {
-                scatter.combiner = self.simplifier.overwriting_combiner(self.graph[base].array().element_type());
+                scatter.combiner = self.simplifier.scatter_combiner(self.graph[base].array().element_type(), None);
             }
             result = self.graph.update_like(update, op, result, values);
         }
         result
     }
-
-    /// Rewrites `total` plus or minus an array that is zero outside a few updates, as in-place updates of `total`.
-    fn add_sparse(&mut self, total: InstrId, sparse: SparseTerm) -> Option<InstrId> {
-        if !self.graph.is_in_loop() {
-            return None;
-        }
-        let terms = self.sparse_terms(sparse)?;
-        // A sum of two sparse arrays is itself sparse. It is rewritten later, when it is added to a dense total.
-        if self.sparse_terms((total, false)).is_some() {
-            return None;
-        }
-        let graph = &mut self.graph;
-        let shape = graph[total].array().clone();
-        let has_duplicates = |term: InstrId| matches!(&graph[term].op, Op::Scatter(scatter) if !scatter.unique_indices);
-        let is_exact = shape.element_type().is_integer()
-            || (graph.never_negative_zero.contains(&total)
-                && matches!(terms[..], [(only, _)] if !has_duplicates(only)));
-        // A `pad` fuses with the work that makes the total, so it is only worth replacing if there is no such work.
-        let is_stored = matches!(graph[total].op, Op::GetTupleElement { .. } | Op::DynamicUpdateSlice | Op::Scatter(_));
-        let pays = graph.is_small_part(terms.iter().map(|term| term.0), total)
-            && (is_stored || terms.iter().any(|term| !matches!(graph[term.0].op, Op::Pad(_))));
-        if !pays || !(is_exact || self.simplifier.options.platform_dependent_math) {
-            return None;
-        }
-        let sum = terms.into_iter().rev().fold(total, |total, term| graph.add_in_place(total, term));
-        let sum = graph.reshape(sum, shape.dims());
-        graph.never_negative_zero.extend(is_exact.then_some(sum));
-        Some(sum)
-    }
-
-    /// The updates whose sum `sparse` is, from the last to the first, if it is zero elsewhere.
-    fn sparse_terms(&self, sparse: SparseTerm) -> Option<Vec<SparseTerm>> {
-        let (graph, mut pending, mut terms) = (&self.graph, vec![sparse], Vec::new());
-        for _ in 0..4 * MAX_UPDATES {
-            let Some((id, is_subtracted)) = pending.pop() else { return (!terms.is_empty()).then_some(terms) };
-            let operands = &graph[id].operands;
-            match &graph[id].op {
-                _ if graph.is_zero(id) => {}
-                Op::Reshape | Op::Binary(BinaryOp::Add) => {
-                    pending.extend(operands.iter().map(|&id| (id, is_subtracted)))
-                }
-                Op::Unary(UnaryOp::Negate) => pending.push((operands[0], !is_subtracted)),
-                Op::DynamicUpdateSlice if graph.is_zero(operands[0]) => terms.push((id, is_subtracted)),
-                Op::Pad(padding) if padding.iter().all(|dim| dim.low >= 0 && dim.high >= 0 && dim.interior == 0) => {
-                    terms.push(graph.is_zero(operands[1]).then_some((id, is_subtracted))?)
-                }
-                Op::Scatter(scatter) if is_sum(&self.simplifier.computations[scatter.combiner.index()]) => {
-                    terms.push((id, is_subtracted));
-                    pending.push((operands[0], is_subtracted));
-                }
-                _ => return None,
-            }
-        }
-        None
-    }
-}
-
-fn is_sum(combiner: &Computation) -> bool {
-    let root = &combiner[combiner.root()];
-    root.op == Op::Binary(BinaryOp::Add) && combiner.parameters().iter().all(|id| root.operands.contains(id))
 }
 
 impl Graph {
-    /// Whether every element of `id` is known to be positive zero.
-    pub(super) fn is_zero(&self, id: InstrId) -> bool {
-        let Some(Op::Constant(literal)) = self.as_splat(id).map(|scalar| &self[scalar].op) else { return false };
-        literal.bytes().iter().all(|&byte| byte == 0) && literal.shape().element_type() != ElementType::F8E8M0FNU
-    }
-
     /// The chain of in-place updates that ends in `array`, from `array` back to the base array.
     fn history(&self, array: InstrId) -> Vec<InstrId> {
         let target = |&id: &InstrId| {
@@ -167,7 +99,7 @@ impl Graph {
     }
 
     /// The new values of a `dynamic-update-slice`, `scatter` or `pad`.
-    fn part_values(&self, update: InstrId) -> InstrId {
+    pub(super) fn part_values(&self, update: InstrId) -> InstrId {
         match self[update].op {
             Op::Pad(_) => self[update].operands[0],
             Op::DynamicUpdateSlice => self[update].operands[1],
@@ -176,14 +108,14 @@ impl Graph {
     }
 
     /// The starts of a `dynamic-update-slice`, or the indices of a `scatter`.
-    fn part_indices(&self, update: InstrId) -> &[InstrId] {
+    pub(super) fn part_indices(&self, update: InstrId) -> &[InstrId] {
         match self[update].op {
             Op::DynamicUpdateSlice => &self[update].operands[2..],
             _ => &self[update].operands[1..2],
         }
     }
 
-    fn is_small_part(&self, updates: impl Iterator<Item = InstrId>, whole: InstrId) -> bool {
+    pub(super) fn is_small_part(&self, updates: impl Iterator<Item = InstrId>, whole: InstrId) -> bool {
         let touched: usize = updates.map(|update| self[self.part_values(update)].array().element_count()).sum();
         (1..=self[whole].array().element_count() / MIN_RATIO).contains(&touched)
     }
@@ -206,7 +138,7 @@ impl Graph {
     }
 
     /// Applies `op` to `array` and `values`, at the places that `update` writes.
-    fn update_like(&mut self, update: InstrId, op: Op, array: InstrId, values: InstrId) -> InstrId {
+    pub(super) fn update_like(&mut self, update: InstrId, op: Op, array: InstrId, values: InstrId) -> InstrId {
         let mut operands = self[update].operands.clone();
         operands[0] = array;
         operands[if op == Op::DynamicUpdateSlice { 1 } else { 2 }] = values;
@@ -239,27 +171,5 @@ impl Graph {
         choices[side] = self.add(Op::Convert, &[indices], shape.clone());
         let indices = self.add(Op::Select, &[is_true, choices[0], choices[1]], shape);
         self.add(op, &[array, indices, values], self[update].array().clone())
-    }
-
-    fn add_in_place(&mut self, total: InstrId, (update, is_subtracted): SparseTerm) -> InstrId {
-        let (shape, mut values) = (self[update].array().clone(), self.part_values(update));
-        let (total, part) = (self.reshape(total, shape.dims()), self[values].array().clone());
-        let starts: Operands = match self[update].op.clone() {
-            op @ Op::Scatter(_) => {
-                if is_subtracted {
-                    values = self.add(Op::Unary(UnaryOp::Negate), &[values], part);
-                }
-                return self.update_like(update, op, total, values);
-            }
-            Op::Pad(padding) => {
-                let start = |low: i64| Literal::scalar_from_bits(ElementType::S64, low as u64);
-                padding.iter().map(|dim| self.constant(start(dim.low))).collect()
-            }
-            _ => self.part_indices(update).into(),
-        };
-        let old = self.add(Op::DynamicSlice, &[&[total], &starts[..]].concat(), part.clone());
-        let op = if is_subtracted { BinaryOp::Subtract } else { BinaryOp::Add };
-        let new = self.add(Op::Binary(op), &[old, values], part);
-        self.add(Op::DynamicUpdateSlice, &[&[total, new], &starts[..]].concat(), shape)
     }
 }
