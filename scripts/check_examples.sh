@@ -9,6 +9,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+readonly max_server_bytes=5000000
 profile=${PROFILE:-release}
 built=${CARGO_TARGET_DIR:-target}/${profile/dev/debug}
 work=$(mktemp -d)
@@ -44,3 +45,14 @@ cargo build --locked --profile "$profile" --no-default-features "${selection[@]}
 cut -f 1 "$work/answers.tsv" | "$built/deploy" "$work/model.helio" | paste "$work/answers.tsv" - |
     awk -F '\t' '{ print } $3 == "" || ($2 - $3) ^ 2 > 0.0015 ^ 2 { wrong = 1 } END { exit wrong || NR == 0 }'
 echo "the answers are JAX's"
+if [[ $profile == release ]]; then
+    symbols=$(nm --demangle "$built/deploy")
+    if grep -m 5 -E 'cpu_custom_calls::|faer::|cudarc::|gpu_sim::|GpuExecutable' <<<"$symbols"; then
+        echo "the server contains LAPACK or the GPU's runtime" >&2
+        exit 1
+    fi
+    strip -o "$work/deploy" "$built/deploy"
+    size_bytes=$(wc -c <"$work/deploy")
+    echo "the server has no LAPACK and no GPU, and takes $size_bytes bytes of the $max_server_bytes allowed"
+    ((size_bytes < max_server_bytes))
+fi

@@ -1,8 +1,8 @@
 //! The way from a module or a file to an executable.
 
+use crate::{Buffer, Compiled, CustomCallRegistry, Device, DeviceBuffer, Error, Executable, Module, Platform};
 #[cfg(feature = "compiler")]
 use crate::{Cache, CompileOptions};
-use crate::{Compiled, CustomCallRegistry, Device, Error, Executable, Module};
 
 /// Compiles and loads executables for one device. It is cheap to clone, and may be used by many threads at once.
 ///
@@ -28,17 +28,31 @@ pub struct Client {
 }
 
 impl Client {
-    /// A client for `device`, with the [built-in custom calls](crate::builtin_custom_calls).
+    /// Makes a client for `device`, with the [built-in custom calls](crate::builtin_custom_calls).
     pub fn new(device: Device) -> Self {
+        Self::with_handlers(device, crate::builtin_custom_calls())
+    }
+
+    /// Makes a client for `device` without the built-in LAPACK routines and special functions.
+    ///
+    /// A program links those only if it calls [`new`](Self::new), [`cpu`](Self::cpu) or
+    /// [`builtin_custom_calls`](crate::builtin_custom_calls), and the GPU's runtime only if it can open a GPU. So a
+    /// service that uses `Client::minimal(Device::host())` contains neither. Loading an executable that needs one of
+    /// the missing handlers fails with [`ErrorKind::CustomCall`](crate::ErrorKind::CustomCall).
+    pub fn minimal(device: Device) -> Self {
+        Self::with_handlers(device, crate::with_sinks(CustomCallRegistry::new()))
+    }
+
+    fn with_handlers(device: Device, custom_calls: CustomCallRegistry) -> Self {
         Self {
             device,
-            custom_calls: crate::builtin_custom_calls(),
+            custom_calls,
             #[cfg(feature = "compiler")]
             cache: None,
         }
     }
 
-    /// A client for [`Device::host`].
+    /// Makes a client for [`Device::host`].
     pub fn cpu() -> Self {
         Self::new(Device::host())
     }
@@ -49,7 +63,7 @@ impl Client {
         Self { cache: Some(cache), ..self }
     }
 
-    /// Where its executables run.
+    /// The device on which the client's executables run.
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -57,6 +71,12 @@ impl Client {
     /// The handlers that executables get when they are loaded. Those loaded earlier keep theirs.
     pub fn custom_calls_mut(&mut self) -> &mut CustomCallRegistry {
         &mut self.custom_calls
+    }
+
+    /// Moves an array to the client's device, where every executable of that device accepts it. For the CPU, nothing
+    /// is copied.
+    pub fn upload(&self, buffer: Buffer) -> Result<DeviceBuffer, Error> {
+        Ok(self.device.runtime().upload(buffer)?)
     }
 
     /// Compiles a module for this client's device, whatever platform `options` name, and loads it. The work is done on
@@ -79,6 +99,7 @@ impl Client {
     /// Prepares a module for the reference interpreter, which is slow but needs no compiler. It runs on the host, with
     /// the handlers for the CPU, whatever the device is.
     pub fn interpret(&self, module: Module) -> Result<Box<dyn Executable>, Error> {
-        module.interpreter(&self.custom_calls)
+        let host = if self.device.platform() == Platform::Cpu { self.device.clone() } else { Device::host() };
+        Ok(host.adopt(module.interpreter(&self.custom_calls)?))
     }
 }

@@ -1,23 +1,21 @@
 //! Running on several devices, in one process or across an MPI job.
 
+use std::env;
 use std::fmt::{self, Display};
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use collectives::{Endpoint, Network, Threads};
 use executable::Communicator;
 
+use crate::queue::{Job, Queue, run_together};
 use crate::{Error, ErrorKind, ExecuteOptions};
 
 /// Each device has a thread, and each pair of them an MPI tag.
 const MAX_LOCAL_DEVICES: usize = 1024;
-
-/// That of a main thread, for which the limits on a module's nesting are set.
-const DRIVER_STACK_BYTES: usize = 8 << 20;
 
 /// How often a run looks for a device that outlives a failure.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -49,10 +47,12 @@ type StuckHandler = dyn Fn(&Error) + Send + Sync;
 /// # Ok::<(), Failure>(())
 /// ```
 pub struct Cluster {
-    /// `None` for one process, each of whose runs gets a new network and so starts afresh after a failure.
+    /// The MPI job's network. Without one, each run gets a new network of threads, so a failure affects only that run.
     job: Option<Arc<dyn Network>>,
     timeout: Duration,
     on_stuck: Option<Box<StuckHandler>>,
+    /// The threads that earlier runs have used. A run takes its own out, so that concurrent runs never share one.
+    idle_queues: Mutex<Vec<Queue>>,
 }
 
 /// One device during [`Cluster::run`].
@@ -66,19 +66,18 @@ fn failed(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Error {
 }
 
 impl Cluster {
-    /// Five minutes.
+    /// The usual timeout, which is five minutes.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
-    /// This process alone.
+    /// Makes a cluster of this process alone.
     pub fn local(timeout: Duration) -> Self {
-        Self { job: None, timeout, on_stuck: None }
+        Self { job: None, timeout, on_stuck: None, idle_queues: Mutex::default() }
     }
 
     /// The MPI job if `mpirun` or `srun` started this process as one of several, and otherwise this process alone.
     ///
     /// It starts MPI, so it needs the feature `mpi` and can be called once. Dropping it ends MPI. After a failure the
-    /// process should exit, as MPI cannot recover. If a rank stops in the middle of a message to this one, whose
-    /// memory then stays in use, the process is ended with status 1.
+    /// process should exit, as MPI cannot recover.
     pub fn from_launcher(timeout: Duration) -> Result<Self, Error> {
         let count = |name: &str| env::var(name).ok()?.parse::<usize>().ok();
         // Slurm sets its variable in a job step, and not for the batch script that starts the step.
@@ -91,7 +90,7 @@ impl Cluster {
                 "{launched} processes were launched, but MPI joined {size}; srun needs --mpi=pmix"
             )));
         }
-        Ok(Self { job: Some(job), timeout, on_stuck: None })
+        Ok(Self { job: Some(job), timeout, on_stuck: None, idle_queues: Mutex::default() })
     }
 
     /// Has `handler` called if a device is still computing one timeout after the run has failed. Its thread cannot be
@@ -141,6 +140,8 @@ impl Cluster {
     /// Calls `work` for all devices of this process at once, each on a thread of its own and with its own element of
     /// `inputs`, then waits for the other processes. If any device fails, the collectives of all others fail too, and
     /// the first error is returned.
+    ///
+    /// The first device runs on the calling thread. The cluster keeps the other threads for its later runs.
     pub fn run<I: Send, T: Send, E: From<Error> + Display + Send>(
         &self,
         device_count: usize,
@@ -166,32 +167,29 @@ impl Cluster {
             participant.endpoint.fail(reason);
             outcome
         };
-        let outcomes = thread::scope(|scope| {
-            let (running, all_ended) = mpsc::channel::<()>();
-            let spawn_failed = |error| {
-                let error = failed(format!("cannot start a thread: {error}"));
-                network.fail(&error.to_string());
-                error
-            };
-            if let Some(handler) = self.on_stuck.as_deref().filter(|_| device_count > 1) {
-                let network = &*network;
-                let watch = move || self.watch(network, &all_ended, handler);
-                thread::Builder::new().spawn_scoped(scope, watch).map_err(spawn_failed)?;
-            }
-            let mut inputs = inputs.into_iter().enumerate();
-            let (first, mut others) = (inputs.next(), Vec::new());
-            for (index, input) in inputs {
-                let (drive, builder) = (&drive, thread::Builder::new().name(format!("helio-device-{index}")));
-                let driver = builder.stack_size(DRIVER_STACK_BYTES).spawn_scoped(scope, move || drive(index, input));
-                others.push(driver.map_err(spawn_failed)?);
-            }
-            let first = first.map(|(index, input)| drive(index, input));
-            let outcomes: Vec<_> = first.into_iter().chain(others.into_iter().map(|other| other.join()?)).collect();
-            drop(running);
-            Ok::<_, Error>(outcomes)
+        let on_stuck = self.on_stuck.as_deref().filter(|_| device_count > 1);
+        let queues = self.take_queues(devices.len() - 1 + usize::from(on_stuck.is_some())).inspect_err(|error| {
+            network.fail(&error.to_string());
         })?;
-        let mut results: Vec<_> =
-            outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|cause| panic::resume_unwind(cause))).collect();
+        let mut outcomes: Vec<_> = devices.clone().map(|_| None).collect();
+        let (running, all_ended) = mpsc::channel::<()>();
+        let job = |(index, (input, outcome)): (usize, (I, _))| -> Job<'_> {
+            let (drive, running, outcome): (_, _, &mut Option<_>) = (&drive, running.clone(), outcome);
+            Box::new(move || {
+                *outcome = Some(drive(index, input));
+                drop(running);
+            })
+        };
+        let mut jobs: Vec<_> = inputs.into_iter().zip(&mut outcomes).enumerate().map(job).collect();
+        drop(running);
+        let (first, network) = (jobs.remove(0), &*network);
+        jobs.extend(on_stuck.map(|handler| Box::new(move || self.watch(network, &all_ended, handler)) as Job<'_>));
+        run_together(&queues, jobs, first);
+        self.idle_queues().extend(queues);
+        let mut results: Vec<_> = outcomes
+            .into_iter()
+            .map(|outcome| outcome.expect("every device has ended").unwrap_or_else(|cause| panic::resume_unwind(cause)))
+            .collect();
         if let Some(&index) = first_to_fail.get() {
             results.swap(0, index);
         }
@@ -200,6 +198,22 @@ impl Cluster {
         Ok(results)
     }
 
+    fn idle_queues(&self) -> MutexGuard<'_, Vec<Queue>> {
+        self.idle_queues.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes threads for one run, and starts new ones only if too few are idle.
+    fn take_queues(&self, count: usize) -> Result<Vec<Queue>, Error> {
+        let mut idle = self.idle_queues();
+        while idle.len() < count {
+            let started = Queue::start(format!("helio-device-{}", idle.len() + 1));
+            idle.push(started.map_err(|error| failed(format!("cannot start a thread: {error}")))?);
+        }
+        let kept = idle.len() - count;
+        Ok(idle.split_off(kept))
+    }
+
+    /// Calls `handler` if the devices have not all ended one timeout after a failure.
     fn watch(&self, network: &dyn Network, all_ended: &mpsc::Receiver<()>, handler: &StuckHandler) {
         let mut failed_at = None;
         while all_ended.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
@@ -278,7 +292,7 @@ fn differences(values: &[Vec<u8>]) -> String {
 }
 
 impl Participant {
-    /// `replica * num_partitions + partition`.
+    /// The device's number, which is `replica * num_partitions + partition`.
     pub fn device(&self) -> usize {
         self.endpoint.device()
     }

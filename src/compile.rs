@@ -19,6 +19,10 @@ use crate::{Compiled, Error, Module, Platform};
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled, Error> {
+    Error::from_panics("compiling", || run_backend(module, options))
+}
+
+fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Error> {
     let module = module.into_ir();
     let (program, signature, target, debug_info, stages) = match options.platform() {
         Platform::Gpu => gpu_backend::compile(module.clone(), options)

@@ -4,13 +4,10 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use cpu_runtime::CpuExecutable;
-use executable_serde::{Build, Package, Program};
-use gpu_runtime::GpuExecutable;
+use executable_serde::{Package, Program};
 
 use crate::{
     CustomCallRegistry, Device, Error, ErrorKind, Executable, ExecutableFingerprint, HloFingerprint, Platform,
@@ -55,6 +52,13 @@ impl Compiled {
         self.package.write(writer)
     }
 
+    /// Writes the executable to a file, which appears whole or not at all. An existing file is replaced by renaming, so
+    /// a process that has it [mapped](Self::from_file) keeps the old contents.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let written = whole_file::write(path.as_ref(), whole_file::SHARED, |file| self.write_to(file));
+        written.map_err(|cause| Error::of_file("write", path.as_ref(), cause))
+    }
+
     pub(crate) fn load_on(
         self,
         device: &Device,
@@ -72,24 +76,9 @@ impl Compiled {
             executable_fingerprint = %self.fingerprint(),
             "loading an executable"
         );
-        let Build { program, signature, target, .. } = self.package.into_build();
-        let target = Arc::new(target);
-        match (program, &device.gpu) {
-            (Program::Cpu(program), None) => {
-                // SAFETY: the compiler made the code, or whoever read it vouched for it; this CPU has all that it uses.
-                let loaded = unsafe { CpuExecutable::load(program, signature, &target, custom_calls) };
-                Ok(Box::new(loaded.map_err(Error::of_load)?))
-            }
-            (Program::Gpu(program), Some(gpu)) => {
-                // SAFETY: as above.
-                let loaded = unsafe { GpuExecutable::load(program, signature, target, gpu, custom_calls) };
-                Ok(Box::new(loaded.map_err(Error::of_gpu_load)?))
-            }
-            _ => {
-                let cause = format!("the executable is for a {platform}, and the device is a {}", device.platform());
-                Err(Error::new(ErrorKind::WrongMachine, cause))
-            }
-        }
+        // SAFETY: the compiler made the code, or whoever read it vouched for it. This CPU has all that the code uses.
+        let load = || unsafe { device.runtime().load(self.package.into_build(), custom_calls) };
+        Ok(device.adopt(Error::from_panics("loading", load)?))
     }
 
     /// The name of the module.
@@ -97,7 +86,7 @@ impl Compiled {
         self.package.name()
     }
 
-    /// Of the module as it was given to the compiler.
+    /// The number of instructions in the module as it was given to the compiler.
     pub fn instruction_count(&self) -> usize {
         self.package.instruction_count()
     }
@@ -117,7 +106,7 @@ impl Compiled {
         self.package.format_version()
     }
 
-    /// The kind of device that runs it.
+    /// The kind of device that runs the executable.
     pub fn platform(&self) -> Platform {
         self.package.build().program.platform()
     }
@@ -128,12 +117,12 @@ impl Compiled {
         Some(format!("sm_{}", program.compute_capability))
     }
 
-    /// What it takes and returns.
+    /// The arrays that the executable takes and returns.
     pub fn signature(&self) -> &Signature {
         &self.package.build().signature
     }
 
-    /// The host, whatever the platform.
+    /// The CPU that the executable is for. For a GPU executable, that is the host which drives the GPU.
     pub fn target(&self) -> &TargetMachineOptions {
         &self.package.build().target
     }

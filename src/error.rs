@@ -1,8 +1,9 @@
 //! The one error type of reading, compiling and loading.
 
-use std::io;
 use std::panic::Location;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, io};
 
 use executable_serde::ReadError;
 use gpu_runtime::device::DeviceError;
@@ -10,13 +11,41 @@ use hlo_interpreter::LoadError;
 use hlo_ir::{ParseError, ParseErrorKind, ProtoError};
 
 use crate::builder::BuildError;
+use crate::{BufferError, CollectiveError, ExecuteError};
 
-/// Why a module or an executable could not be built, read, compiled or loaded. Its message names the place and the cause.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
+/// Why a module or an executable could not be built, read, compiled, loaded or run.
+///
+/// The message names the place and the cause, and is complete without the [`source`](std::error::Error::source). That
+/// is the [`io::Error`] if a file has failed, and the [`ExecuteError`] if this was converted from one.
+#[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,
     cause: Box<dyn std::error::Error + Send + Sync>,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.cause)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        // A cause whose type is private is of no use to the caller, who has its message already.
+        match self.cause.downcast_ref::<Arc<ExecuteError>>() {
+            Some(shared) => Some(&**shared),
+            None if self.cause.is::<ExecuteError>() || self.cause.is::<CollectiveError>() => Some(&*self.cause),
+            None => self.cause.source(),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {}: {source}", path.display())]
+struct FileError {
+    action: String,
+    path: PathBuf,
+    source: io::Error,
 }
 
 /// What kind of failure an [`Error`] is.
@@ -33,7 +62,7 @@ pub enum ErrorKind {
     Execution,
     /// Repeats of an execution gave different results.
     Nondeterministic,
-    /// Memory could not be allocated or mapped.
+    /// Memory could not be allocated or mapped, or a device's limit on it was reached.
     OutOfMemory,
     /// A file could not be read or written.
     Io,
@@ -47,28 +76,59 @@ pub enum ErrorKind {
     WrongMachine,
     /// The platform cannot be profiled, or a counter that was asked for by name cannot be read.
     Profiling,
-    /// There is no such GPU, its driver or cuBLAS is missing, or the driver has failed.
+    /// There is no such GPU, its driver or cuBLAS is missing, the driver has failed, or a CPU device cannot start its
+    /// threads.
     Device,
     /// The devices or processes of a run could not be joined, disagree, or did not answer.
     Cluster,
+    /// The execution's [token](crate::CancelToken) was cancelled.
+    Cancelled,
+    /// The execution had not ended by its deadline.
+    DeadlineExceeded,
+    /// The compiler or a runtime panicked, which is a bug in Helio. Clients and executables can still be used.
+    Internal,
 }
 
-impl From<crate::ExecuteError> for Error {
-    fn from(error: crate::ExecuteError) -> Self {
-        let is_out_of_memory = matches!(error, crate::ExecuteError::Buffer(crate::BufferError::OutOfMemory { .. }));
-        Self::new(if is_out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Execution }, error)
+fn execute_error_kind(error: &ExecuteError) -> ErrorKind {
+    match error {
+        ExecuteError::Buffer(BufferError::OutOfMemory { .. } | BufferError::MemoryLimit { .. }) => {
+            ErrorKind::OutOfMemory
+        }
+        ExecuteError::Cancelled => ErrorKind::Cancelled,
+        ExecuteError::DeadlineExceeded => ErrorKind::DeadlineExceeded,
+        ExecuteError::Internal { .. } => ErrorKind::Internal,
+        _ => ErrorKind::Execution,
     }
 }
 
-impl From<crate::BufferError> for Error {
-    fn from(error: crate::BufferError) -> Self {
-        crate::ExecuteError::from(error).into()
+impl From<ExecuteError> for Error {
+    fn from(error: ExecuteError) -> Self {
+        Self::new(execute_error_kind(&error), error)
+    }
+}
+
+/// Converts the error of an enqueued execution.
+impl From<Arc<ExecuteError>> for Error {
+    fn from(error: Arc<ExecuteError>) -> Self {
+        Self::new(execute_error_kind(&error), error)
+    }
+}
+
+impl From<BufferError> for Error {
+    fn from(error: BufferError) -> Self {
+        ExecuteError::from(error).into()
     }
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self { kind, cause: cause.into() }
+    }
+
+    /// Runs `work`, and turns its panic into an error that says what Helio was `doing`.
+    pub(crate) fn from_panics<T>(doing: &str, work: impl FnOnce() -> Result<T, Self>) -> Result<T, Self> {
+        let internal = |message| Self::new(ErrorKind::Internal, format!("internal error while {doing}: {message}"));
+        executable::catch_panic(work).map_err(internal)?
     }
 
     pub(crate) fn invalid(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
@@ -97,7 +157,7 @@ impl Error {
     }
 
     pub(crate) fn of_file(action: &str, path: &Path, cause: io::Error) -> Self {
-        Self::new(ErrorKind::Io, format!("cannot {action} {}: {cause}", path.display()))
+        Self::new(ErrorKind::Io, FileError { action: action.to_owned(), path: path.to_owned(), source: cause })
     }
 
     #[cfg(feature = "compiler")]
@@ -137,7 +197,7 @@ impl Error {
 
     pub(crate) fn of_device(error: DeviceError) -> Self {
         match error {
-            DeviceError::OutOfMemory { .. } => Self::new(ErrorKind::OutOfMemory, error),
+            DeviceError::OutOfMemory { .. } | DeviceError::Buffer(_) => Self::new(ErrorKind::OutOfMemory, error),
             _ => Self::new(ErrorKind::Device, error),
         }
     }
@@ -164,5 +224,22 @@ fn load_error_kind(error: &cpu_runtime::LoadError) -> ErrorKind {
         MissingCustomCalls(_) | CustomCall { .. } => ErrorKind::CustomCall,
         Mapping(_) | Buffer(_) => ErrorKind::OutOfMemory,
         _ => ErrorKind::InvalidExecutable,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The compiler's threads are those of rayon, which passes a panic on to the thread that waits for them.
+    #[test]
+    fn a_panic_on_another_thread_becomes_an_internal_error() {
+        let work = || {
+            rayon::in_place_scope(|scope| scope.spawn(|_| panic!("a broken invariant")));
+            Ok(())
+        };
+        let error = Error::from_panics("compiling", work).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Internal);
+        assert_eq!(error.to_string(), "internal error while compiling: a broken invariant");
     }
 }

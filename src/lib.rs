@@ -23,6 +23,9 @@
 //! | Get an [`Executable`] for a [`Device`] | [`Client`] |
 //! | Save an executable, or read one | [`Compiled`] |
 //! | Pass arrays | [`Buffer`], [`BufferView`], [`DeviceBuffer`], [`Argument`] |
+//! | Execute without waiting | [`Executable::enqueue`], [`PendingBuffer`] |
+//! | Stop an execution | [`CancelToken`], [`ExecuteOptions::with_deadline`] |
+//! | Limit or inspect threads and memory | [`Device`] |
 //! | Call Rust from a module | [`CustomCallRegistry`] |
 //! | Run on several devices | [`Cluster`] |
 //! | Find where the time goes | [`profiling`] |
@@ -52,6 +55,7 @@ mod error;
 mod files;
 mod module;
 pub mod profiling;
+mod queue;
 pub mod runner;
 
 #[cfg(feature = "compiler")]
@@ -67,19 +71,24 @@ pub use error::{Error, ErrorKind};
 pub use executable::Observer;
 pub use executable::{
     Argument, ArgumentError, Attribute, AttributeError, Attributes, Buffer, BufferError, BufferView, BufferViewMut,
-    Call, CallError, CallSite, CollectiveError, Complex, CustomCallError, CustomCallRegistry, DeviceBuffer, Element,
-    Executable, ExecuteError, ExecuteOptions, HandlerError, Platform, Signature, TargetMachineOptions, bf16, f16,
+    Call, CallError, CallSite, CancelToken, CollectiveError, Completion, Complex, CustomCallError, CustomCallRegistry,
+    DeviceBuffer, Element, Enqueued, Executable, ExecuteError, ExecuteOptions, HandlerError, NativeType, PendingBuffer,
+    Platform, Signature, TargetMachineOptions, bf16, f16,
 };
 #[doc(hidden)]
 pub use files::write_whole_file;
 pub use fingerprint::{ExecutableFingerprint, HloFingerprint, ResultsFingerprint};
 pub use hlo_ir::{ArrayShape, ElementKind, ElementType};
 pub use module::Module;
+pub use runtime_core::MemoryStats;
 
-/// The custom calls that JAX emits for the CPU, and the one that stands for a removed `outfeed`. A [`Client`] starts
-/// with these, and the [`runner`] is given them.
+/// Returns the handlers of the custom calls that JAX emits for the CPU, and of the one that stands for a removed
+/// `outfeed`. [`Client::new`] starts with these.
 pub fn builtin_custom_calls() -> CustomCallRegistry {
-    let mut registry = cpu_custom_calls::registry();
+    with_sinks(cpu_custom_calls::registry())
+}
+
+fn with_sinks(mut registry: CustomCallRegistry) -> CustomCallRegistry {
     for platform in [Platform::Cpu, Platform::Gpu] {
         // A sink does nothing. As a side effect, it keeps its operands from being removed as dead code.
         for sink in [hlo_ir::OUTFEED_SINK, "dce_sink"] {

@@ -50,13 +50,7 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub(crate) fn new(compiled: &Compiled, device: &Device) -> Self {
-        let device = device.gpu.as_ref().map(|gpu| gpu.device()).map_or(TracedDevice::Cpu, |gpu| TracedDevice::Gpu {
-            name: gpu.properties().name.clone(),
-            has_counters: gpu.has_counters(),
-            compute_capability: gpu.properties().compute_capability,
-            multiprocessor_count: gpu.properties().multiprocessor_count,
-            clock_khz: gpu.properties().clock_khz,
-        });
+        let device = device.runtime().traced_device();
         Self { source: compiled.package.profile_source(), fingerprint: compiled.fingerprint(), device }
     }
 

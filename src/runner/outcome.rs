@@ -49,7 +49,8 @@ impl Outcome {
         Ok(Self { rank: cluster.rank(), run_times, local, stacked, value_hashes, profile, profile_files })
     }
 
-    /// For each repeat, the time of the slowest device: on rank 0 of the cluster, and elsewhere of the process.
+    /// The time of the slowest device in each repeat. Rank 0 considers the whole cluster, and any other rank only its
+    /// own devices.
     pub fn run_times(&self) -> &[Duration] {
         &self.run_times
     }

@@ -11,7 +11,7 @@ use crate::{Buffer, DeviceBuffer, Error, ExecuteOptions, ResultsFingerprint};
 pub(super) struct Passes(Option<Mutex<XProfProfiler>>);
 
 impl Passes {
-    /// Without a profiler, this process only keeps the other ranks company.
+    /// Without a profiler, this process still executes in each pass, so that the other ranks' collectives complete.
     pub(super) fn new(profiler: Option<XProfProfiler>) -> Self {
         Self(profiler.map(Mutex::new))
     }
@@ -36,7 +36,7 @@ impl Passes {
             if participant.local_index() == 0 {
                 replay.options.tell(Event::ProfilePass { pass });
             }
-            // As between repeats, the executable gets their memory back, so that no pass sees it being allocated.
+            // As between repeats, the device gets their memory back, so that no pass sees it being allocated.
             results.clear();
             results = self.execute(replay, is_needed)?;
             if fingerprint(&results)? != expected {

@@ -26,7 +26,7 @@ pub enum DeviceType {
 }
 
 impl DeviceType {
-    /// What to compile for.
+    /// The platform that an executable for this device is compiled for.
     pub fn platform(self) -> Platform {
         if self == Self::Host { Platform::Cpu } else { Platform::Gpu }
     }
@@ -79,11 +79,11 @@ impl<'a> Program<'a> {
         let fingerprint = format!("{} interpreted on {replicas}x{partitions} devices", module.fingerprint());
         cluster.agree("executable fingerprint", &fingerprint)?;
         let (devices, start) = (cluster.local_devices(signature.device_count())?, Instant::now());
-        let executables = vec![module.interpreter(custom_calls)?];
+        let executables = vec![Device::host().adopt(module.interpreter(custom_calls)?)];
         Ok(Self { cluster, devices, executables, subject: None, fingerprint, load_time: start.elapsed() })
     }
 
-    /// Of one device.
+    /// The arrays that each device takes and returns.
     pub fn signature(&self) -> &Signature {
         self.executables[0].signature()
     }
@@ -95,12 +95,12 @@ impl<'a> Program<'a> {
         signature.parameters().iter().map(|shape| device_axis::stacked(shape, signature.device_count())).collect()
     }
 
-    /// Of one execution on one device.
+    /// The temporary memory of one execution on one device.
     pub fn temp_bytes(&self) -> usize {
         self.executables[0].temp_bytes()
     }
 
-    /// Without the wait for other ranks.
+    /// How long loading took, without the wait for other ranks.
     #[doc(hidden)]
     pub fn load_time(&self) -> Duration {
         self.load_time

@@ -25,7 +25,7 @@ pub(super) struct Replay<'a> {
     pub(super) options: &'a RunOptions,
 }
 
-/// The first sign that a device's results differ between repeats. The least is the earliest.
+/// The first sign that a device's results differ between repeats. Divergences are ordered by time.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Divergence {
     pub(super) repeat: usize,
@@ -37,9 +37,9 @@ pub(super) struct Divergence {
 pub(super) struct DeviceOutcome {
     pub(super) device: usize,
     pub(super) run_times: Vec<Duration>,
-    /// Of the last repeat, if the output mode asks for them.
+    /// The results of the last repeat, if the output mode asks for them.
     pub(super) results: Option<Vec<Buffer>>,
-    /// Of the last repeat; empty unless it was hashed.
+    /// The hashes of the last repeat, which are empty unless they were asked for.
     pub(super) trace: Trace,
     pub(super) divergence: Option<Divergence>,
 }
@@ -73,7 +73,7 @@ impl<'a> Replay<'a> {
             if self.participant.local_index() == 0 {
                 self.options.tell(Event::Repeat { repeat, count });
             }
-            // The executable may reuse the memory of results that have been dropped.
+            // The device can reuse the memory of results that have been dropped.
             results.clear();
             let time;
             if self.options.checks_determinism || (self.options.keeps_value_hashes && repeat + 1 == count) {

@@ -44,6 +44,9 @@ fn everywhere(module: &Module) -> [Box<dyn Executable>; 3] {
 fn handles_can_be_shared_between_threads() {
     fn is_shared<T: Send + Sync>() {}
     is_shared::<(Client, Device, Cache, Module, Compiled, Box<dyn Executable>, CompileOptions, ExecuteOptions)>();
+    is_shared::<(helio::Enqueued, helio::PendingBuffer, helio::CancelToken, helio::Cluster)>();
+    fn is_unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    is_unwind_safe::<(Buffer, BufferView<'_>)>();
     is_shared::<(Buffer, DeviceBuffer, BufferView<'_>, BufferViewMut<'_>, Argument<'_>, Error, ExecuteError)>();
 }
 
@@ -229,12 +232,54 @@ fn a_handler_that_panics_becomes_an_error_and_the_executable_lives_on() {
     }
 }
 
-#[test]
-fn compiling_and_dropping_leaves_memory_and_mappings_flat() {
-    let name = "embedding::two_thousand_rounds_in_a_process_of_their_own";
-    let child = Command::new(env::current_exe().unwrap()).args(["--ignored", "--exact", name]).output().unwrap();
+/// Runs an ignored test of this file in a new process, where no other test's memory counts.
+fn run_alone(test: &str) {
+    let arguments = ["--ignored", "--exact", &format!("embedding::{test}")];
+    let child = Command::new(env::current_exe().unwrap()).args(arguments).output().unwrap();
     let report = String::from_utf8_lossy(&child.stdout);
     assert!(child.status.success() && report.contains("1 passed"), "{report}");
+}
+
+fn process_status_kb(field: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")).unwrap().parse().unwrap()
+}
+
+#[test]
+fn memory_follows_the_executions_and_not_the_executables() {
+    run_alone("two_hundred_executables_in_a_process_of_their_own");
+}
+
+#[test]
+#[ignore = "the test above runs it, since other tests' memory would count"]
+fn two_hundred_executables_in_a_process_of_their_own() {
+    let mut client = Client::cpu();
+    // A handler's operand cannot be fused away, so all of it is written to temporary memory.
+    client.custom_calls_mut().register("last", Platform::Cpu, |call| {
+        call.result::<f32>(0)?[0] = *call.operand::<f32>(0)?.last().unwrap();
+        Ok(())
+    });
+    let load = |number: usize| {
+        let b = Builder::new("large_temporary");
+        let large = (b.parameter("x", F32, &[]) + number).broadcast_to(&[5_000_000 + 1000 * number]);
+        compiled(
+            &client,
+            b.build(b.custom_call(&CustomCall::new("last"), &[large], &[ArrayShape::scalar(F32)])).unwrap(),
+        )
+    };
+    let (executables, x) = (Vec::from_iter((0..200).map(load)), [Buffer::from_slice(&[], &[0.5f32]).unwrap()]);
+    for (number, executable) in executables.iter().enumerate() {
+        assert!(executable.temp_bytes() >= 20_000_000);
+        assert_eq!(numbers(&run(&**executable, &x)[0]), [number as f64 + 0.5]);
+    }
+    let peak_kb = process_status_kb("VmHWM:");
+    println!("the peak was {peak_kb} kB, with {:?}", client.device().memory_stats());
+    assert!(peak_kb * 1024 < 150_000_000);
+}
+
+#[test]
+fn compiling_and_dropping_leaves_memory_and_mappings_flat() {
+    run_alone("two_thousand_rounds_in_a_process_of_their_own");
 }
 
 #[test]
@@ -245,9 +290,7 @@ fn two_thousand_rounds_in_a_process_of_their_own() {
         for factor in factors {
             assert_eq!(numbers(&run(&*compiled(&client, scale_and_increment(4, factor)), &x)[0]), [factor as f64; 4]);
         }
-        let status = fs::read_to_string("/proc/self/status").unwrap();
-        let resident = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB"));
-        (resident.unwrap().parse::<usize>().unwrap(), fs::read_to_string("/proc/self/maps").unwrap().lines().count())
+        (process_status_kb("RssAnon:"), fs::read_to_string("/proc/self/maps").unwrap().lines().count())
     };
     let ((first_kb, first_mappings), (last_kb, last_mappings)) = (after(0..200), after(200..2200));
     // One page that each round kept would be 8,000 kB.

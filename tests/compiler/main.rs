@@ -23,6 +23,7 @@ mod random_state;
 mod reductions;
 mod regressions;
 mod runner;
+mod runtime;
 mod scan;
 mod short_rows;
 mod support;

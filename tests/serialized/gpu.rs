@@ -25,7 +25,7 @@ fn thunk(kind: ThunkKind) -> Thunk {
 
 fn call(callee: Callee) -> Thunk {
     let arrays = vec![(ArrayShape::scalar(ElementType::S32), SCALAR)];
-    thunk(ThunkKind::CustomCall(CustomCall { callee, operands: arrays.clone(), results: arrays }.into()))
+    thunk(ThunkKind::Op(GpuOp::CustomCall(CustomCall { callee, operands: arrays.clone(), results: arrays }.into())))
 }
 
 fn program(thunks: Vec<Thunk>, host_programs: Vec<HostProgram>) -> Program {

@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
-use cpu_runtime::program::KernelSymbol;
 use kernel_ir::Function;
 use llvm_codegen::CodegenLevel;
+use runtime_core::KernelSymbol;
 
 use crate::CompileError;
 

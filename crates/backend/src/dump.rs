@@ -3,8 +3,6 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use cpu_runtime::program::Slice;
-
 use crate::CompileError;
 
 const MAX_PREFIX_CHARS: usize = 100;
@@ -33,10 +31,4 @@ impl Dump {
         let written = whole_file::write(&path, whole_file::SHARED, |file| file.write_all(text().as_bytes()));
         written.map_err(|cause| CompileError::Dump { path: path.clone(), cause })
     }
-}
-
-/// Slices as a dump of thunks shows them.
-pub fn describe_slices(slices: &[Slice]) -> String {
-    let one = |slice: &Slice| format!("{:?}+{}:{}", slice.allocation, slice.offset_bytes, slice.size_bytes);
-    slices.iter().map(one).collect::<Vec<_>>().join(" ")
 }

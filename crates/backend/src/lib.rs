@@ -1,5 +1,5 @@
-//! What the CPU and GPU compilers share: options, the passes, lowering to steps, the buffer plan and dumps.
-//! This crate chooses no loops and emits no thunks.
+//! What the CPU and GPU compilers share: options, the passes, lowering to steps, the buffer plan, the thunks of
+//! control flow, and dumps. This crate chooses no loops and generates no kernels.
 
 #![forbid(unsafe_code)]
 
@@ -10,12 +10,14 @@ mod error;
 pub mod lower;
 mod options;
 mod origins;
+mod thunks;
 
 pub use codegen::compile_in_parallel;
 pub use compilation::{Compilation, Compiled, Planned};
-pub use dump::{Dump, describe_slices};
+pub use dump::Dump;
 pub use error::CompileError;
 pub use hlo_passes::Capabilities;
 pub use llvm_codegen::{CodegenLevel, llvm_version};
 pub use options::{CompileOptions, OptPreset, settings};
 pub use origins::Origins;
+pub use thunks::{ThunkEmitter, describe_call, describe_thunks, emit_thunks};

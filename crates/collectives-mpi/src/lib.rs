@@ -9,9 +9,9 @@ mod session;
 
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
-use std::{process, thread};
+use std::{mem, thread};
 
-use collectives::{FAILURE_TAG, Message, Network, TransferError, Wait};
+use collectives::{FAILURE_TAG, Leakable, Message, Network, TransferError, Wait};
 
 /// For the benchmark, which times MPI's own all-reduce.
 pub use mpi;
@@ -34,7 +34,13 @@ pub struct Mpi {
     rank: usize,
     size: usize,
     failure: OnceLock<String>,
+    /// Memory to receive into for callers whose own is not [`Leakable`]. There is one for each concurrent transfer.
+    idle_inboxes: Mutex<Vec<Vec<u8>>>,
     session: Session,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Mpi {
@@ -43,11 +49,18 @@ impl Mpi {
     pub fn start(timeout: Duration) -> Result<Self, String> {
         let (session, library) = Session::start(timeout)?;
         let (rank, size) = library.rank_and_size();
-        Ok(Self { library: Mutex::new(library), rank, size, failure: OnceLock::new(), session })
+        Ok(Self {
+            library: Mutex::new(library),
+            rank,
+            size,
+            failure: OnceLock::new(),
+            idle_inboxes: Mutex::default(),
+            session,
+        })
     }
 
     fn library(&self) -> MutexGuard<'_, Library> {
-        self.library.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.library)
     }
 
     /// Removes the requests that have ended, well or badly.
@@ -57,6 +70,7 @@ impl Mpi {
         outcome
     }
 
+    /// Polls the requests until they have ended or [`GRACE`] has passed.
     fn settle(&self, pending: &mut Vec<(usize, Request)>) {
         let start = Instant::now();
         while !pending.is_empty() && start.elapsed() < GRACE {
@@ -66,21 +80,71 @@ impl Mpi {
         }
     }
 
-    /// Makes sure that MPI no longer touches the memory of these requests.
-    fn withdraw(&self, collective: &str, mut pending: Vec<(usize, Request)>, receive_count: usize) {
+    /// Gives up on unfinished requests. Returns whether MPI may still write to the memory of a receive.
+    fn withdraw(&self, collective: &str, mut pending: Vec<(usize, Request)>, receive_count: usize) -> bool {
         pending.iter_mut().for_each(|(_, request)| self.library().cancel_receive(request));
         self.settle(&mut pending);
-        if pending.iter().any(|&(position, _)| position < receive_count) {
-            // A network card may write the rest at any time, so the memory can never be handed back.
-            eprintln!("error: {collective}: a rank stopped in the middle of a message to rank {}", self.rank);
-            self.fail(&format!("rank {} failed: {collective}: a rank stopped in the middle of a message", self.rank));
-            process::exit(1);
-        }
+        let is_receiving = pending.iter().any(|&(position, _)| position < receive_count);
         if !pending.is_empty() {
-            // Open MPI cannot cancel a send, but reads its memory only while it is being called.
-            self.fail(&format!("rank {} gave up waiting in {collective}", self.rank));
+            let reason = if is_receiving { ": a rank stopped in the middle of a message" } else { "" };
+            self.fail(&format!("rank {} gave up waiting in {collective}{reason}", self.rank));
+            // Open MPI cannot cancel a send, so it must make no further progress in this process.
             self.library().close();
         }
+        is_receiving
+    }
+
+    fn transfer_in_place(
+        &self,
+        collective: &str,
+        sends: &[Message<&[u8]>],
+        receives: &mut [Message<&mut [u8]>],
+        leakable: &Leakable,
+        wait: &mut Wait,
+    ) -> Result<(), TransferError> {
+        let (receive_count, mut pending) = (receives.len(), Vec::new());
+        let mut post = || {
+            let mut library = self.library();
+            for (position, Message { rank, tag, bytes }) in receives.iter_mut().enumerate() {
+                for part in bytes.chunks_mut(MAX_PART_BYTES) {
+                    // SAFETY: this function does not return before the request has ended or its memory is to be leaked.
+                    pending.push((position, unsafe { library.receive(*rank, *tag, part) }?));
+                }
+            }
+            for (position, Message { rank, tag, bytes }) in sends.iter().enumerate() {
+                for part in bytes.chunks(MAX_PART_BYTES) {
+                    // SAFETY: this function does not return before the request has ended or the library is closed.
+                    pending.push((receive_count + position, unsafe { library.send(*rank, *tag, part) }?));
+                }
+            }
+            Ok(())
+        };
+        let mut outcome = post();
+        let error = loop {
+            match outcome.and_then(|()| self.poll(&mut pending)) {
+                Err(reason) => break TransferError::Failed(reason),
+                Ok(()) if pending.is_empty() => return Ok(()),
+                Ok(()) if !wait() => break TransferError::Unfinished(pending.iter().map(|part| part.0).collect()),
+                Ok(()) => thread::yield_now(),
+            }
+            outcome = Ok(());
+        };
+        if self.withdraw(collective, pending, receive_count) {
+            leakable.demand_leak();
+        }
+        Err(error)
+    }
+
+    /// Returns memory of at least `size_bytes` for MPI to receive into.
+    fn take_inbox(&self, size_bytes: usize) -> Result<Vec<u8>, TransferError> {
+        let mut inbox = lock(&self.idle_inboxes).pop().unwrap_or_default();
+        if inbox.len() < size_bytes {
+            inbox = Vec::new();
+            let failed = |_| TransferError::Failed(format!("cannot allocate {size_bytes} bytes"));
+            inbox.try_reserve_exact(size_bytes).map_err(failed)?;
+            inbox.resize(size_bytes, 0);
+        }
+        Ok(inbox)
     }
 }
 
@@ -98,37 +162,33 @@ impl Network for Mpi {
         collective: &str,
         sends: &[Message<&[u8]>],
         receives: &mut [Message<&mut [u8]>],
+        leakable: Option<&Leakable>,
         wait: &mut Wait,
     ) -> Result<(), TransferError> {
-        let (receive_count, mut pending) = (receives.len(), Vec::new());
-        let mut post = || {
-            let mut library = self.library();
-            for (position, Message { rank, tag, bytes }) in receives.iter_mut().enumerate() {
-                for part in bytes.chunks_mut(MAX_PART_BYTES) {
-                    // SAFETY: this function does not return before the request has ended or been withdrawn.
-                    pending.push((position, unsafe { library.receive(*rank, *tag, part) }?));
-                }
-            }
-            for (position, Message { rank, tag, bytes }) in sends.iter().enumerate() {
-                for part in bytes.chunks(MAX_PART_BYTES) {
-                    // SAFETY: as above.
-                    pending.push((receive_count + position, unsafe { library.send(*rank, *tag, part) }?));
-                }
-            }
-            Ok(())
+        if let Some(leakable) = leakable {
+            return self.transfer_in_place(collective, sends, receives, leakable, wait);
+        }
+        // The caller cannot give up its memory, so the messages go to memory that can be, and are then copied.
+        let mut inbox = self.take_inbox(receives.iter().map(|message| message.bytes.len()).sum())?;
+        let mut unused = &mut inbox[..];
+        let stage = |&Message { rank, tag, ref bytes }: &Message<&mut [u8]>| Message {
+            rank,
+            tag,
+            bytes: unused.split_off_mut(..bytes.len()).expect("the inbox holds all the messages"),
         };
-        let mut outcome = post();
-        let error = loop {
-            match outcome.and_then(|()| self.poll(&mut pending)) {
-                Err(reason) => break TransferError::Failed(reason),
-                Ok(()) if pending.is_empty() => return Ok(()),
-                Ok(()) if !wait() => break TransferError::Unfinished(pending.iter().map(|part| part.0).collect()),
-                Ok(()) => thread::yield_now(),
-            }
-            outcome = Ok(());
-        };
-        self.withdraw(collective, pending, receive_count);
-        Err(error)
+        let mut staged: Vec<_> = receives.iter().map(stage).collect();
+        // SAFETY: the inbox is leaked below if that is demanded, and is not read after a failure.
+        let leakable = unsafe { Leakable::new() };
+        let outcome = self.transfer_in_place(collective, sends, &mut staged, &leakable, wait);
+        if outcome.is_ok() {
+            receives.iter_mut().zip(staged).for_each(|(to, from)| to.bytes.copy_from_slice(from.bytes));
+        }
+        if leakable.must_leak() {
+            mem::forget(inbox)
+        } else {
+            lock(&self.idle_inboxes).push(inbox)
+        }
+        outcome
     }
 
     fn fail(&self, reason: &str) {

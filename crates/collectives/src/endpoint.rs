@@ -2,16 +2,18 @@
 
 use std::any::Any;
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use executable::{CollectiveError, Communicator, Pattern};
+use executable::{CollectiveError, Communicator, Leakable, Pattern};
 
 use crate::{FAILURE_TAG, Message, Network, TransferError};
 
-/// For messages between whole processes. Those between devices have tags for each pair of positions in processes.
+/// The tag of messages between whole processes. The higher tags are for messages between devices, and encode the
+/// position of the sender and of the receiver within their processes.
 const PROCESS_TAG: usize = FAILURE_TAG + 1;
-/// One for each pattern, and one for the runtime's own messages.
+/// A pair of devices has a tag for each pattern, and one for the runtime's own messages.
 const TAGS_PER_PAIR: usize = 5;
 
 /// Beyond this, a list of peers in a message helps nobody.
@@ -67,11 +69,6 @@ impl Endpoint {
         let abandoned =
             |reason: &str| CollectiveError::Abandoned { collective: collective.into(), reason: reason.into() };
         self.network.failure().map_or(Ok(()), |reason| Err(abandoned(reason)))
-    }
-
-    /// Tells everyone that this member has failed.
-    pub fn fail(&self, reason: &dyn std::fmt::Display) {
-        self.network.fail(&format!("{} failed: {reason}", self.describe(&[self.id].into())));
     }
 
     /// Member zero gets every member's bytes, and the others get nothing.
@@ -146,12 +143,13 @@ impl Communicator for Endpoint {
         self.network.size() * self.devices_per_rank.unwrap_or(1)
     }
 
-    fn exchange(
+    fn exchange_leakable(
         &self,
         collective: &str,
         pattern: Option<Pattern>,
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
+        leakable: Option<&Leakable>,
     ) -> Result<(), CollectiveError> {
         self.check_for_failure(collective)?;
         let outgoing: Vec<_> =
@@ -162,7 +160,7 @@ impl Communicator for Endpoint {
             .collect();
         let start = Instant::now();
         let mut wait = || start.elapsed() < self.timeout && self.network.failure().is_none();
-        let error = match self.network.transfer(collective, &outgoing, &mut incoming, &mut wait) {
+        let error = match self.network.transfer(collective, &outgoing, &mut incoming, leakable, &mut wait) {
             Ok(()) => return Ok(()),
             Err(TransferError::Failed(reason)) => CollectiveError::Transport { collective: collective.into(), reason },
             Err(TransferError::Unfinished(positions)) => {
@@ -175,6 +173,10 @@ impl Communicator for Endpoint {
         // Messages are now out of step, so nobody may go on.
         self.fail(&error);
         Err(error)
+    }
+
+    fn fail(&self, reason: &dyn Display) {
+        self.network.fail(&format!("{} failed: {reason}", self.describe(&[self.id].into())));
     }
 
     fn keep_waiting(&self, collective: &str, waited: Duration) -> Result<(), CollectiveError> {

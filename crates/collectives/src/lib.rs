@@ -6,5 +6,6 @@ mod network;
 mod threads;
 
 pub use endpoint::Endpoint;
+pub use executable::Leakable;
 pub use network::{FAILURE_TAG, Message, Network, TransferError, Wait};
 pub use threads::Threads;

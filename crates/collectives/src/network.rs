@@ -1,5 +1,7 @@
 //! What a transport provides.
 
+use executable::Leakable;
+
 /// Reserved for a network's own notices of failure.
 pub const FAILURE_TAG: usize = 0;
 
@@ -11,12 +13,12 @@ pub struct Message<Bytes> {
     pub bytes: Bytes,
 }
 
-/// Is asked between polls whether to go on waiting.
+/// A transfer calls this between polls, and goes on waiting while it returns true.
 pub type Wait<'a> = dyn FnMut() -> bool + 'a;
 
 #[derive(Debug)]
 pub enum TransferError {
-    /// The wait was ended. These are positions among the receives, followed by the sends.
+    /// The wait was ended before these messages were done. They are numbered through the receives and then the sends.
     Unfinished(Vec<usize>),
     Failed(String),
 }
@@ -28,11 +30,13 @@ pub trait Network: Send + Sync {
     fn size(&self) -> usize;
 
     /// Makes all transfers at once. Each receive must have the size of its message. `collective` names the step.
+    /// Once this returns, the memory of the receives is no longer written, unless a leak has been demanded of `leakable`.
     fn transfer(
         &self,
         collective: &str,
         sends: &[Message<&[u8]>],
         receives: &mut [Message<&mut [u8]>],
+        leakable: Option<&Leakable>,
         wait: &mut Wait,
     ) -> Result<(), TransferError>;
 

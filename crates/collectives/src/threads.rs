@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::{Message, Network, TransferError, Wait};
+use crate::{Leakable, Message, Network, TransferError, Wait};
 
 /// Enough that the devices of one process rarely want the same lock.
 const MAILBOX_COUNT: usize = 61;
@@ -89,6 +89,7 @@ impl Network for Threads {
         _: &str,
         sends: &[Message<&[u8]>],
         receives: &mut [Message<&mut [u8]>],
+        _: Option<&Leakable>,
         wait: &mut Wait,
     ) -> Result<(), TransferError> {
         let mut lender = Lender(Vec::with_capacity(sends.len()));

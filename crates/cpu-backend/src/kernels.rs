@@ -102,8 +102,7 @@ impl Kernels {
     }
 
     pub(crate) fn call(&mut self, launch: &Launch, placement: &Placement) -> KernelCall {
-        let [reads, writes] = launch.slices(placement);
-        KernelCall { kernel: self.kernel_of(launch.kernel), reads, writes }
+        launch.call(self.kernel_of(launch.kernel), placement)
     }
 
     /// The number of the kernel that computes a formula on its own.

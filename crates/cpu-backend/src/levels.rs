@@ -5,7 +5,7 @@
 //! share of the module's run time that the preset allows. With a share of 1%, a kernel that computes a few scalars gets
 //! O0 if the module also has a large matrix product.
 
-use cpu_runtime::program::{Axis, SortOrder, Thunk, ThunkKind};
+use cpu_runtime::program::{Axis, CpuOp, SortOrder, Thunk, ThunkKind};
 use llvm_codegen::CodegenLevel;
 
 use crate::CompileOptions;
@@ -72,8 +72,8 @@ impl Tally<'_> {
     fn add(&mut self, thunks: &[Thunk], trips: f64) {
         for thunk in thunks {
             match &thunk.kind {
-                ThunkKind::Kernel { call, .. } => self.kernel(call.kernel, 1.0, trips),
-                ThunkKind::Contraction(gemm) => {
+                ThunkKind::Op(CpuOp::Kernel { call, .. }) => self.kernel(call.kernel, 1.0, trips),
+                ThunkKind::Op(CpuOp::Contraction(gemm)) => {
                     let size = |axes: &[Axis]| axes.iter().map(|axis| axis.size as f64).product::<f64>();
                     // A product with few rows is limited by reading its right operand, and takes as long as one with
                     // four.
@@ -81,7 +81,7 @@ impl Tally<'_> {
                     self.certain += size(&gemm.batch) * rows * size(&gemm.columns) * size(&gemm.depth) / GEMM_SPEED;
                     gemm.epilogue.iter().for_each(|call| self.kernel(call.kernel, 1.0, trips));
                 }
-                ThunkKind::Sort(sort) => {
+                ThunkKind::Op(CpuOp::Sort(sort)) => {
                     if let SortOrder::Comparator { kernel } = sort.order {
                         self.kernel(
                             kernel,

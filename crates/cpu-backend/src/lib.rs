@@ -6,7 +6,6 @@
 
 #![forbid(unsafe_code)]
 
-mod dump;
 mod kernel;
 mod kernels;
 mod levels;
@@ -29,8 +28,8 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
     let Planned { steps, placement, constants } = compilation.plan(module, &mut lowerer)?;
 
     let mut kernels = lowerer.kernels;
-    let thunks = thunks::of_steps(&steps, &placement, &mut kernels, &mut compilation.origins);
-    compilation.dump.write("thunks.txt", || dump::thunks(&thunks))?;
+    let thunks = backend::emit_thunks(&steps, &placement, &mut kernels, &mut compilation.origins);
+    compilation.dump.write("thunks.txt", || backend::describe_thunks(&thunks, thunks::describe))?;
     compilation.dump.write("kernels.txt", || kernels.to_string())?;
     let levels = levels::choose(&thunks, &kernels, options);
     compilation.lap("kernel_ir");

@@ -18,6 +18,10 @@ const MAX_RUN_SIZE: usize = 200;
 const MAX_RUN_STEP_COST: f64 = 500.0;
 /// A larger copy is left to the runtime, which may do it in parallel.
 const MAX_COPY_BYTES: usize = 1 << 16;
+/// A loop that may do more than this, in vector instructions, polls the stop flag. That is some milliseconds of work.
+const MAX_UNINTERRUPTED_COST: f64 = 1e7;
+
+const STOP_FLAG: Slice = Slice { allocation: Allocation::StopFlag, offset_bytes: 0, size_bytes: 1 };
 
 /// How many of the first `steps` should become one function. None, if the first is better off as a thunk.
 pub(crate) fn leading_run(steps: &[Step<Work>], placement: &Placement, kernels: &Kernels) -> usize {
@@ -78,9 +82,28 @@ fn cost(steps: &[Step<Work>], kernels: &Kernels) -> Cost {
     total
 }
 
+/// The most work that a step can do, in vector instructions. It is `None` if the step is or contains a loop that must
+/// poll the stop flag, because its trips are unknown or add up to too much.
+fn bounded_cost(step: &Step<Work>, kernels: &Kernels) -> Option<f64> {
+    let inner = step.regions().into_iter().flat_map(|region| &region.steps);
+    let inner_cost = 1.0 + inner.map(|inner| bounded_cost(inner, kernels)).sum::<Option<f64>>()?;
+    match &step.kind {
+        StepKind::Operation(Work::Kernels(launches)) => {
+            Some(launches.iter().map(|launch| kernels.plan(launch.kernel).cost).sum())
+        }
+        StepKind::Loop { trips, .. } => {
+            Some((*trips)? as f64 * inner_cost).filter(|&cost| cost <= MAX_UNINTERRUPTED_COST)
+        }
+        _ => Some(inner_cost),
+    }
+}
+
 pub(crate) fn compile(steps: &[Step<Work>], placement: &Placement, kernels: &mut Kernels) -> KernelCall {
     let mut touched = Touched { placement, allocations: IndexMap::default() };
     touched.add(steps);
+    if steps.iter().any(|step| bounded_cost(step, kernels).is_none()) {
+        touched.allocations.insert(STOP_FLAG.allocation, (STOP_FLAG.size_bytes, false));
+    }
     touched.allocations.sort_by_key(|_, (_, is_written)| *is_written);
     let builder = kernels.builder();
     let mut inliner = Inliner { builder: &builder, kernels, placement, touched: &touched, locals: None };
@@ -92,11 +115,7 @@ pub(crate) fn compile(steps: &[Step<Work>], placement: &Placement, kernels: &mut
         let chosen = touched.allocations.iter().filter(|(_, (_, is_written))| *is_written == written);
         chosen.map(|(&allocation, &(size_bytes, _))| Slice { allocation, offset_bytes: 0, size_bytes }).collect()
     };
-    KernelCall {
-        reads: slices(false),
-        writes: slices(true),
-        kernel: kernels.add_function(builder.finish(), cost(steps, kernels)),
-    }
+    KernelCall::new(kernels.add_function(builder.finish(), cost(steps, kernels)), slices(false), slices(true))
 }
 
 /// The arguments of a function: each allocation, with how far into it the function reaches and whether it writes.
@@ -176,21 +195,24 @@ impl<'a> Inliner<'a> {
         self.read(condition.results[0], Scalar::I8).ne(0)
     }
 
-    fn repeat(&mut self, condition: &Region<Work>, body: &Region<Work>) {
-        let builder = self.builder;
+    /// Emits a `while`. If it `polls`, it also ends when the stop flag is raised. The loops around it then poll too, so
+    /// the function soon returns, and the runtime discards its outputs.
+    fn repeat(&mut self, condition: &Region<Work>, body: &Region<Work>, polls: bool) {
+        let (builder, flag) = (self.builder, polls.then(|| self.touched.pointer(STOP_FLAG)));
+        let unless_stopped = |answer: Value<'a>| flag.map_or(answer, |flag| answer & builder.poll(flag).eq(0));
         // Testing at the bottom saves a branch in every iteration, at the price of a second copy of the condition.
         // That copy would double at each level if conditions held loops of their own.
         if condition.steps.iter().all(|step| step.regions().is_empty()) {
             return builder.when(self.answer(condition), || {
                 builder.begin_loop(&[]);
                 self.steps(&body.steps);
-                builder.repeat_while(self.answer(condition), &[]);
+                builder.repeat_while(unless_stopped(self.answer(condition)), &[]);
             });
         }
         builder.begin_loop(&[]);
         let answer = self.answer(condition);
         builder.when(answer, || self.steps(&body.steps));
-        builder.repeat_while(answer, &[]);
+        builder.repeat_while(unless_stopped(answer), &[]);
     }
 
     fn steps(&mut self, steps: &[Step<Work>]) {
@@ -211,7 +233,9 @@ impl<'a> Inliner<'a> {
                 StepKind::Copy { from, to } => {
                     builder.copy(self.pointer(*from), self.pointer(*to), self.placement.of(*from).size_bytes)
                 }
-                StepKind::Loop { condition, body, .. } => self.repeat(condition, body),
+                StepKind::Loop { condition, body, .. } => {
+                    self.repeat(condition, body, bounded_cost(step, self.kernels).is_none())
+                }
                 StepKind::Conditional { selector, branches } => {
                     let taken =
                         self.read(*selector, Scalar::I32).binary(Binary::MinUnsigned, branches.len() as i64 - 1);

@@ -1,60 +1,52 @@
-//! Planned steps become thunks.
+//! The leaf thunks of the CPU's steps.
 
-use backend::Origins;
-use backend::lower::slice_of;
-use buffer_plan::{Placement, Step, StepKind};
-use cpu_runtime::program::{Thunk, ThunkKind};
+use backend::{ThunkEmitter, describe_call};
+use buffer_plan::{Placement, Step};
+use cpu_runtime::program::{Axis, CpuOp, ThunkKind};
 
 use crate::kernels::Kernels;
-use crate::lower::Work;
+use crate::lower::{Launch, Work};
 use crate::native;
 
-pub(crate) fn of_steps(
-    mut steps: &[Step<Work>],
-    placement: &Placement,
-    kernels: &mut Kernels,
-    origins: &mut Origins,
-) -> Vec<Thunk> {
-    let mut thunks = Vec::new();
-    while let Some(step) = steps.first() {
-        let (run, rest) = steps.split_at(native::leading_run(steps, placement, kernels));
-        if !run.is_empty() {
-            let kind = ThunkKind::Kernel { call: native::compile(run, placement, kernels), items: 1, grain: 1 };
-            let last = &run[run.len() - 1].name;
-            let name = if *last == step.name { last.to_string() } else { format!("{}..{last}", step.name) };
-            thunks.push(Thunk { name, kind });
-            origins.add_thunks(run, 1);
-            steps = rest;
-            continue;
-        }
-        let first = thunks.len();
-        let mut push = |kind| thunks.push(Thunk { name: step.name.to_string(), kind });
-        match &step.kind {
-            StepKind::Operation(Work::Runtime(make)) => push(make(placement, kernels)),
-            StepKind::Operation(Work::Kernels(launches)) => {
-                for launch in launches {
-                    let (call, plan) = (kernels.call(launch, placement), kernels.plan(launch.kernel));
-                    push(ThunkKind::Kernel { call, items: plan.items, grain: plan.grain });
-                }
+impl ThunkEmitter for Kernels {
+    type Work = Work;
+    type Op = CpuOp;
+
+    const REPEATS_COUNTED_LOOPS: bool = false;
+
+    fn operation(&mut self, work: &Work, placement: &Placement) -> Vec<ThunkKind> {
+        match work {
+            Work::Runtime(make) => vec![make(placement, self)],
+            Work::Kernels(launches) => {
+                let thunk = |launch: &Launch| {
+                    let (call, plan) = (self.call(launch, placement), self.plan(launch.kernel));
+                    CpuOp::Kernel { call, items: plan.items, grain: plan.grain }.into()
+                };
+                launches.iter().map(thunk).collect()
             }
-            StepKind::Copy { from, .. } if placement.of(*from).size_bytes == 0 => {}
-            StepKind::Copy { from, to } => {
-                push(ThunkKind::Copy { from: slice_of(placement, *from), to: slice_of(placement, *to) })
-            }
-            StepKind::Loop { condition, body, .. } => push(ThunkKind::While {
-                condition: of_steps(&condition.steps, placement, kernels, origins),
-                predicate: slice_of(placement, condition.results[0]),
-                body: of_steps(&body.steps, placement, kernels, origins),
-            }),
-            StepKind::Conditional { selector, branches } => push(ThunkKind::Conditional {
-                index: slice_of(placement, *selector),
-                branches: branches.iter().map(|branch| of_steps(&branch.steps, placement, kernels, origins)).collect(),
-            }),
         }
-        if step.regions().is_empty() {
-            origins.add_thunks(&steps[..1], thunks.len() - first);
-        }
-        steps = &steps[1..];
     }
-    thunks
+
+    fn merge_leading(&mut self, steps: &[Step<Work>], placement: &Placement) -> Option<(usize, CpuOp)> {
+        let count @ 1.. = native::leading_run(steps, placement, self) else { return None };
+        Some((count, CpuOp::Kernel { call: native::compile(&steps[..count], placement, self), items: 1, grain: 1 }))
+    }
+}
+
+/// An operation as `--xla_dump_to` shows it.
+pub(crate) fn describe(op: &CpuOp) -> String {
+    match op {
+        CpuOp::Kernel { call, items, grain } => format!("{}, {items} items by {grain}", describe_call(call)),
+        CpuOp::Contraction(gemm) => {
+            let axis = |axis: &Axis| format!("{}({},{})", axis.size, axis.lhs_stride, axis.rhs_stride);
+            let starts = gemm.starts.iter().map(|start| start.axis).collect();
+            let [batch, rows, columns, depth, starts] = [&gemm.batch, &gemm.rows, &gemm.columns, &gemm.depth, &starts]
+                .map(|axes| axes.iter().map(axis).collect::<Vec<_>>().join(" "));
+            let epilogue = gemm.epilogue.as_ref().map(describe_call).unwrap_or_default();
+            format!(
+                "gemm batch [{batch}] rows [{rows}] columns [{columns}] depth [{depth}] starts [{starts}] {epilogue}"
+            )
+        }
+        other => format!("{other:?}"),
+    }
 }

@@ -1,53 +1,41 @@
-//! A loaded program, and the memory of its executions.
+//! A loaded program. It is immutable: each execution borrows its memory and its threads from the device.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::mem::{self, MaybeUninit};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use executable::{
-    Argument, BUFFER_ALIGNMENT, Buffer, BufferError, BufferPool, BufferViewMut, CustomCallRegistry, Executable,
-    ExecuteError, ExecuteOptions, Platform, Signature, TargetMachineOptions,
+    Argument, BUFFER_ALIGNMENT, Buffer, BufferError, BufferViewMut, CustomCallRegistry, Executable, ExecuteError,
+    ExecuteOptions, Leakable, Platform, Signature, TargetMachineOptions,
 };
+use hlo_ir::{ArrayShape, ElementType};
+use runtime_core::{BoundThunk, bind_thunks, run_thunks};
 
-use crate::LoadError;
-use crate::addresses::{Addresses, Binder, TableLayout, resolve};
+use crate::addresses::{Binder, Pointer};
 use crate::loader::Code;
-use crate::observed::{ObservedRun, Tracing};
-use crate::program::{Program, Thunk};
+use crate::ops::{BoundOp, OpBinder};
+use crate::program::Program;
+use crate::runner::{self, CpuRunner};
 use crate::scratch::ScratchSize;
-use crate::steps::{self, Step, StepBuilder};
-use crate::team::{Pointer, Roster, Team, allocate_bytes};
+use crate::team::Team;
+use crate::workspace::WorkspaceLayout;
+use crate::{CpuDevice, LoadError};
 
-/// A program that is ready to run on this CPU.
+/// A program that is ready to run on a CPU device.
 pub struct CpuExecutable {
     signature: Signature,
-    steps: Box<[Step]>,
-    /// For observers and tracers.
-    thunks: Vec<Thunk>,
-    table_layout: TableLayout,
+    thunks: Box<[BoundThunk<BoundOp>]>,
     temp_bytes: usize,
     scratch_size: ScratchSize,
+    workspace: WorkspaceLayout,
     constants: Vec<Bytes>,
-    result_pools: Vec<BufferPool>,
-    /// As many as have ever run at once.
-    #[expect(clippy::vec_box, reason = "a workspace moves in and out on every execution")]
-    idle_workspaces: Mutex<Vec<Box<Workspace>>>,
+    device: Arc<CpuDevice>,
     _code: Code,
 }
 
-/// What one execution needs besides its arguments and results.
-struct Workspace {
-    _temp: Buffer,
-    temp_start: Pointer,
-    table: Vec<Pointer>,
-    /// The parameters, followed by the results.
-    bases: Vec<Pointer>,
-    roster: Roster,
-}
-
 impl CpuExecutable {
-    /// Validates `program`, maps its code and instantiates its custom calls. Temporary memory is allocated by the
-    /// first execution.
+    /// Validates `program`, maps its code and instantiates its custom calls.
     ///
     /// # Safety
     /// The program's objects are native code, to be trusted like a shared library. Each kernel must follow
@@ -57,47 +45,30 @@ impl CpuExecutable {
         program: Program,
         signature: Signature,
         target: &Arc<TargetMachineOptions>,
+        device: &Arc<CpuDevice>,
         registry: &CustomCallRegistry,
     ) -> Result<Self, LoadError> {
+        registry.check_targets(Platform::Cpu, program.custom_call_targets()).map_err(LoadError::MissingCustomCalls)?;
         let Program { thunks, temp_bytes, constants, objects, kernels } = program;
-        registry
-            .check_targets(Platform::Cpu, steps::custom_call_targets(&thunks))
-            .map_err(LoadError::MissingCustomCalls)?;
         let code = Code::load(&objects, &kernels)?;
-        let mut builder =
-            StepBuilder::new(Binder::new(&signature, &constants, temp_bytes, code.kernels()), registry, target);
-        let steps = builder.build(&thunks, 0)?;
+        let mut binder = Binder::new(&signature, &constants, temp_bytes, code.kernels()).with_stop_flag();
+        let mut ops = OpBinder::new(registry, target);
+        let thunks = bind_thunks(&thunks, &mut binder, |name, op, binder| ops.bind(name, op, binder))?;
+        let (base_count, kernel_arguments) = (binder.base_count(), binder.into_kernel_arguments());
         Ok(Self {
-            steps,
             thunks,
-            scratch_size: builder.scratch_size,
-            table_layout: builder.binder.finish(),
+            workspace: WorkspaceLayout::new(temp_bytes, ops.scratch_size, base_count, &kernel_arguments),
             temp_bytes,
+            scratch_size: ops.scratch_size,
             constants: constants.into_iter().map(aligned).collect::<Result<_, _>>()?,
-            result_pools: signature.results().iter().cloned().map(BufferPool::new).collect(),
             signature,
-            idle_workspaces: Mutex::default(),
+            device: Arc::clone(device),
             _code: code,
         })
     }
 
-    #[expect(clippy::vec_box, reason = "as for the field")]
-    fn idle_workspaces(&self) -> MutexGuard<'_, Vec<Box<Workspace>>> {
-        self.idle_workspaces.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn new_workspace(&self) -> Result<Box<Workspace>, BufferError> {
-        let mut temp = allocate_bytes(self.temp_bytes)?;
-        let temp_start = writable(&mut temp);
-        let mut bases = vec![temp_start];
-        bases.extend(self.constants.iter().map(|constant| read_only(constant)));
-        let mut table = vec![Pointer::NULL; self.table_layout.len()];
-        resolve(&self.table_layout.fixed, &bases, &mut table);
-        Ok(Box::new(Workspace { _temp: temp, temp_start, table, bases, roster: Roster::new(self.scratch_size)? }))
-    }
-
-    /// Returns the results, unless `outputs` has an aligned one of the right shape for each.
-    #[inline]
+    /// Writes the results into `outputs` if that has an aligned one of the right shape for each. If it is empty, the
+    /// results are allocated and returned.
     fn run(
         &self,
         arguments: &mut [Argument<'_>],
@@ -105,85 +76,68 @@ impl CpuExecutable {
         options: &ExecuteOptions,
     ) -> Result<Vec<Buffer>, ExecuteError> {
         self.signature.check_arguments(arguments.iter().map(Argument::shape))?;
-        let idle = self.idle_workspaces().pop();
-        let mut workspace = idle.map_or_else(|| self.new_workspace(), Ok)?;
-        let results = self.execute_in(&mut workspace, arguments, outputs, options);
-        self.idle_workspaces().push(workspace);
-        results
-    }
-
-    fn execute_in(
-        &self,
-        workspace: &mut Workspace,
-        arguments: &mut [Argument<'_>],
-        outputs: &mut [BufferViewMut<'_>],
-        options: &ExecuteOptions,
-    ) -> Result<Vec<Buffer>, ExecuteError> {
-        let Workspace { temp_start, table, bases, roster, .. } = workspace;
         let communicator = options.communicator(&self.signature)?;
         let starts_as_zeros = options.observer().is_some_and(|observer| observer.wants_outputs());
-        let mut team = roster.team(options.thread_pool());
-        bases.clear();
-        for (parameter, argument) in arguments.iter().enumerate() {
-            bases.push(read_only(argument.host_buffer(parameter)?.as_bytes()));
-        }
-        for (index, output) in outputs.iter_mut().enumerate() {
-            let bytes = output.as_bytes_mut();
-            match self.signature.aliased_parameter(index) {
-                Some(parameter) => bytes.copy_from_slice(arguments[parameter].host_buffer(parameter)?.as_bytes()),
-                None if starts_as_zeros => bytes.fill(0),
-                None => {}
-            }
-            bases.push(Pointer(bytes.as_mut_ptr()));
-        }
-        let mut results = Vec::with_capacity(self.result_pools.len() - outputs.len());
-        for (index, pool) in self.result_pools.iter().enumerate().skip(outputs.len()) {
-            let mut result = match self.signature.aliased_parameter(index) {
-                Some(parameter) => self.aliased_result(index, parameter, &mut arguments[parameter], &mut team)?,
-                None if starts_as_zeros => Buffer::zeroed(self.signature.results()[index].clone())?,
-                None => pool.take()?,
-            };
-            bases.push(writable(&mut result));
-            results.push(result);
-        }
-        resolve(&self.table_layout.varying, bases, table);
-        let addresses = Addresses(table);
-        // SAFETY: every entry now points into an allocation of the size that it was checked against.
-        let outcome = unsafe {
-            if starts_as_zeros {
-                temp_start.0.write_bytes(0, self.temp_bytes);
-            }
-            match (options.observer(), options.tracer()) {
-                (None, None) => steps::run(&self.steps, addresses, options, communicator, &mut team),
-                (observer, tracer) => {
-                    let tracing = tracer.map(|tracer| Tracing::new(tracer, &self.thunks));
-                    let (temp, results) = (*temp_start, &bases[arguments.len()..]);
-                    ObservedRun { observer, tracing, options, communicator, addresses, temp, results }.run(
-                        &self.thunks,
-                        &self.steps,
-                        &mut team,
-                    )
-                }
-            }
-        };
-        outcome.map_err(|error| *error)?;
-        Ok(results)
-    }
+        let mut stack = MaybeUninit::uninit();
+        let mut workspace = self.workspace.allocate(&self.device, &mut stack)?;
+        // SAFETY: the workspace reserves this scratch, and outlives the team.
+        let mut team =
+            unsafe { Team::new(&self.device, options.thread_pool(), self.scratch_size, workspace.scratch()) };
 
-    fn aliased_result(
-        &self,
-        index: usize,
-        parameter: usize,
-        argument: &mut Argument<'_>,
-        team: &mut Team<'_>,
-    ) -> Result<Buffer, ExecuteError> {
-        if let Some(donated) = argument.take_donated() {
-            return Ok(donated.with_shape(self.signature.results()[index].clone())?);
+        for (parameter, argument) in arguments.iter().enumerate() {
+            workspace.set_base(parameter, Pointer::read_only(argument.host_buffer(parameter)?.as_bytes()));
         }
-        let (contents, mut result) = (argument.host_buffer(parameter)?.as_bytes(), self.result_pools[index].take()?);
-        // SAFETY: a signature only aliases arrays of one size, and the argument was checked against it.
-        unsafe { steps::copy(read_only(contents), writable(&mut result), contents.len(), team) };
-        Ok(result)
+        let mut results = Vec::with_capacity(self.signature.results().len() - outputs.len());
+        for (index, shape) in self.signature.results().iter().enumerate() {
+            let aliased = self.signature.aliased_parameter(index);
+            let donated =
+                aliased.filter(|_| outputs.is_empty()).and_then(|parameter| arguments[parameter].take_donated());
+            if let Some(donated) = donated {
+                let result = results.push_mut(donated.with_shape(shape.clone())?);
+                workspace.set_base(arguments.len() + index, Pointer(result.as_bytes_mut().as_mut_ptr()));
+                continue;
+            }
+            let bytes = match outputs.get_mut(index) {
+                Some(output) => output.as_bytes_mut(),
+                None => results.push_mut(self.device.allocate_buffer(shape)?).as_bytes_mut(),
+            };
+            if starts_as_zeros {
+                bytes.fill(0);
+            }
+            let start = Pointer(bytes.as_mut_ptr());
+            if let Some(parameter) = aliased {
+                // SAFETY: a signature aliases only arrays of one size, and the argument was checked against it. The
+                // result is borrowed exclusively, so the two do not overlap.
+                unsafe { runner::copy(workspace.addresses().bases[parameter], start, bytes.len(), &mut team) };
+            }
+            workspace.set_base(arguments.len() + index, start);
+        }
+        if starts_as_zeros {
+            // SAFETY: the workspace starts with this much temporary memory.
+            unsafe { workspace.temp().0.write_bytes(0, self.temp_bytes) };
+        }
+        let temp_base = arguments.len() + self.signature.results().len();
+        workspace.set_base(temp_base, workspace.temp());
+        for (index, constant) in self.constants.iter().enumerate() {
+            workspace.set_base(temp_base + 1 + index, Pointer::read_only(constant));
+        }
+        workspace.set_base(temp_base + 1 + self.constants.len(), Pointer(options.stop_flag().as_ptr()));
+
+        // SAFETY: the results and the workspace are leaked below if that is demanded. The offer is not made for the caller's
+        // outputs, and the runner does not make it for a slice that is small enough to be on the stack.
+        let leakable = outputs.is_empty().then(|| unsafe { Leakable::new() });
+        let addresses = workspace.addresses();
+        let mut runner =
+            CpuRunner { addresses, team: &mut team, tracer: options.tracer(), leakable: leakable.as_ref() };
+        // SAFETY: each base points to an allocation of the size that the binder checked against, and the team has the
+        // scratch that the routines asked for.
+        let Err(error) = (unsafe { run_thunks(&self.thunks, &mut runner, options, communicator) }) else {
+            return Ok(results);
+        };
+        if leakable.is_some_and(|leakable| leakable.must_leak()) {
+            mem::forget((results, workspace));
+        }
+        Err(*error)
     }
 }
 
@@ -222,14 +176,7 @@ impl fmt::Debug for CpuExecutable {
     }
 }
 
-fn read_only(bytes: &[u8]) -> Pointer {
-    Pointer(bytes.as_ptr().cast_mut())
-}
-
-fn writable(buffer: &mut Buffer) -> Pointer {
-    Pointer(buffer.as_bytes_mut().as_mut_ptr())
-}
-
+/// Returns the constant itself if it is aligned, and otherwise an aligned copy.
 fn aligned(constant: Bytes) -> Result<Bytes, BufferError> {
     struct Owner(Buffer);
 
@@ -242,7 +189,6 @@ fn aligned(constant: Bytes) -> Result<Bytes, BufferError> {
     if constant.as_ptr().addr().is_multiple_of(BUFFER_ALIGNMENT) {
         return Ok(constant);
     }
-    let mut copy = allocate_bytes(constant.len())?;
-    copy.as_bytes_mut().copy_from_slice(&constant);
+    let copy = Buffer::from_bytes(ArrayShape::new(ElementType::U8, &[constant.len()]), &constant)?;
     Ok(Bytes::from_owner(Owner(copy)))
 }

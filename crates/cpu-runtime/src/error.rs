@@ -1,12 +1,13 @@
 //! Why a program cannot be loaded.
 
 use executable::{BufferError, CustomCallError};
+use runtime_core::InvalidThunk;
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LoadError {
-    #[error("thunk {thunk:?} is invalid: {reason}")]
-    InvalidThunk { thunk: String, reason: String },
+    #[error(transparent)]
+    InvalidThunk(#[from] InvalidThunk),
     #[error("object {object} cannot be loaded: {reason}")]
     InvalidObject { object: usize, reason: String },
     #[error("object {object} has no kernel named {name:?}")]
@@ -20,35 +21,3 @@ pub enum LoadError {
     #[error("{instruction}: {error}")]
     CustomCall { instruction: String, error: CustomCallError },
 }
-
-/// What is wrong with a thunk or an object. Whoever knows which one turns it into a [`LoadError`].
-#[derive(Debug)]
-pub(crate) struct Invalid(pub(crate) String);
-
-impl From<object::Error> for Invalid {
-    fn from(error: object::Error) -> Self {
-        Self(error.to_string())
-    }
-}
-
-macro_rules! invalid {
-    ($($message:tt)*) => { $crate::error::Invalid(format!($($message)*)) };
-}
-
-macro_rules! require {
-    ($condition:expr, $($message:tt)*) => {
-        if !$condition {
-            return Err($crate::error::invalid!($($message)*));
-        }
-    };
-}
-
-pub(crate) use {invalid, require};
-
-pub(crate) fn checked_product(factors: impl IntoIterator<Item = usize>) -> Result<usize, Invalid> {
-    let product = factors.into_iter().try_fold(1, usize::checked_mul);
-    product.filter(|&product| product <= MAX_SIZE).ok_or_else(|| invalid!("a size is too large"))
-}
-
-/// Beyond any address space, and small enough that sums and small multiples of sizes cannot overflow.
-const MAX_SIZE: usize = 1 << 52;

@@ -7,16 +7,16 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use hlo_ir::{ElementType, FftType};
 use realfft::{ComplexToReal, RealFftPlanner, RealToComplex};
+use runtime_core::{Access, Invalid, Place, checked_product, invalid, require, require_disjoint};
 use rustfft::num_complex::Complex;
 use rustfft::{FftDirection, FftPlanner};
 
-use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
+use crate::addresses::{Addresses, Binder, Pointer};
 use crate::dft_matrix::{DftMatrix, Real};
-use crate::error::{Invalid, checked_product, invalid, require};
+use crate::ops::Routine;
 use crate::program::Fft;
 use crate::scratch::ScratchSize;
-use crate::steps::Routine;
-use crate::team::{Pointer, Team};
+use crate::team::Team;
 
 const GRAIN_ELEMENTS: usize = 4096;
 
@@ -59,8 +59,8 @@ enum LastDimension<T> {
 }
 
 struct FftStep<T> {
-    input: Address,
-    output: Address,
+    input: Place,
+    output: Place,
     fft_type: FftType,
     last: LastDimension<T>,
     others: Vec<Arc<dyn rustfft::Fft<T>>>,

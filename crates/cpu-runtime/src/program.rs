@@ -1,13 +1,14 @@
-//! A compiled program as plain data: what the backend emits, and what is validated and loaded before a run.
+//! A compiled CPU program as plain data: what the backend emits, and what is validated and loaded before a run.
 
 use bytes::Bytes;
-use executable::{DeviceId, Exchange};
 use hlo_ir::{ArrayShape, ElementType, FftType};
+pub use runtime_core::{Allocation, Axis, Collective, KernelCall, KernelSymbol, Slice};
+use runtime_core::{Outputs, all_operations};
 
 /// The calling convention of every generated function.
 ///
 /// `arguments` holds one address per slice of the [`KernelCall`]. The function does the work items
-/// `begin..end`, a range that is never empty. Only an epilogue reads the columns; the others get zeros.
+/// `begin..end`, a range that is never empty. Only an epilogue is given columns; other kernels get zeros.
 pub type KernelFn =
     unsafe extern "C" fn(arguments: *const *mut u8, begin: u64, end: u64, column_begin: u64, column_end: u64);
 
@@ -16,145 +17,60 @@ pub struct Program {
     pub thunks: Vec<Thunk>,
     pub temp_bytes: usize,
     pub constants: Vec<Bytes>,
-    /// Relocatable ELF objects. None refers to another.
+    /// Relocatable ELF objects. No object refers to a symbol of another.
     pub objects: Vec<Bytes>,
     pub kernels: Vec<KernelSymbol>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct KernelSymbol {
-    pub object: usize,
-    pub name: String,
-}
-
-/// A block of memory that exists for a whole execution. Parameters and constants are never written.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Allocation {
-    /// A leaf of the parameters. One that a result aliases is only ever reached through that result.
-    Parameter(usize),
-    /// A leaf of the result. If it aliases a parameter it starts with that argument's contents.
-    Result(usize),
-    Constant(usize),
-    Temp,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Slice {
-    pub allocation: Allocation,
-    pub offset_bytes: usize,
-    pub size_bytes: usize,
-}
-
-impl Slice {
-    /// Says why this may not be used, given the size of its allocation and which parameters a result aliases.
-    pub fn check(self, capacity_bytes: usize, is_written: bool, is_aliased: &[bool]) -> Result<(), String> {
-        let Self { allocation, offset_bytes, size_bytes } = self;
-        match allocation {
-            _ if offset_bytes.checked_add(size_bytes).is_none_or(|end| end > capacity_bytes) => Err(format!(
-                "{size_bytes} bytes at offset {offset_bytes} do not fit in the {capacity_bytes} of {allocation:?}"
-            )),
-            _ if size_bytes == 0 => Ok(()),
-            Allocation::Parameter(_) | Allocation::Constant(_) if is_written => {
-                Err(format!("it writes to {allocation:?}"))
-            }
-            Allocation::Parameter(index) if is_aliased[index] => {
-                Err(format!("it reads {allocation:?}, which a result aliases"))
-            }
-            _ => Ok(()),
-        }
+impl Program {
+    /// The target of each custom call, with repeats.
+    pub fn custom_call_targets(&self) -> impl Iterator<Item = &str> {
+        all_operations(&self.thunks).filter_map(|(_, op)| match op {
+            CpuOp::CustomCall(call) => Some(call.target.as_str()),
+            _ => None,
+        })
     }
 }
 
-/// One step of a program. Steps run in order, and may be parallel inside.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Thunk {
-    /// The HLO instruction that this step computes, for messages and profiles.
-    pub name: String,
-    pub kind: ThunkKind,
-}
+pub type Thunk = runtime_core::Thunk<CpuOp>;
+pub type ThunkKind = runtime_core::ThunkKind<CpuOp>;
 
+/// The leaf thunks that only the CPU has.
 #[derive(Clone, Debug, PartialEq)]
-pub enum ThunkKind {
+pub enum CpuOp {
     /// Runs the work items `0..items`, in any order and on any threads, at least `grain` at a time.
     Kernel {
         call: KernelCall,
         items: u64,
         grain: u64,
     },
-    /// The slices have one size and do not overlap.
-    Copy {
-        from: Slice,
-        to: Slice,
-    },
     Contraction(Box<Contraction>),
     Sort(Box<Sort>),
     TopK(Box<TopK>),
     Fft(Box<Fft>),
     CustomCall(Box<CustomCall>),
-    Collective(Box<Collective>),
-    /// Writes the number as a `u32`.
-    DeviceId {
-        id: DeviceId,
-        output: Slice,
-    },
-    /// Writes the counter that the execution's random draws start from, as two `u64` with the low one first. A program
-    /// runs this at most once.
-    RngState {
-        output: Slice,
-    },
-    /// Runs `condition`, then `body` if the byte at `predicate` is not zero, and so on.
-    While {
-        condition: Vec<Thunk>,
-        predicate: Slice,
-        body: Vec<Thunk>,
-    },
-    /// Runs the branch that the `s32` at `index` selects; the last one if it is out of range.
-    Conditional {
-        index: Slice,
-        branches: Vec<Vec<Thunk>>,
-    },
 }
 
-impl ThunkKind {
-    pub fn has_inner_thunks(&self) -> bool {
-        matches!(self, Self::While { .. } | Self::Conditional { .. })
+impl Outputs for CpuOp {
+    fn outputs(&self) -> Vec<Slice> {
+        match self {
+            Self::Kernel { call, .. } => call.writes.clone(),
+            Self::Contraction(gemm) => {
+                let further = gemm.epilogue.iter().flat_map(|call| &call.writes).filter(|&&write| write != gemm.output);
+                [&gemm.output].into_iter().chain(further).copied().collect()
+            }
+            Self::Sort(sort) => sort.outputs.iter().map(|output| output.slice).collect(),
+            Self::TopK(top_k) => vec![top_k.values, top_k.indices],
+            Self::Fft(fft) => vec![fft.output],
+            Self::CustomCall(call) => call.results.iter().map(|result| result.1).collect(),
+        }
     }
 }
 
-/// All thunks at any depth, each before those inside it.
-pub fn all_thunks(thunks: &[Thunk]) -> impl Iterator<Item = &Thunk> {
-    let mut pending: Vec<_> = thunks.iter().rev().collect();
-    std::iter::from_fn(move || {
-        let thunk = pending.pop()?;
-        match &thunk.kind {
-            ThunkKind::While { condition, body, .. } => pending.extend(condition.iter().chain(body).rev()),
-            ThunkKind::Conditional { branches, .. } => pending.extend(branches.iter().flatten().rev()),
-            _ => {}
-        }
-        Some(thunk)
-    })
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct KernelCall {
-    /// An index into [`Program::kernels`].
-    pub kernel: usize,
-    pub reads: Vec<Slice>,
-    /// Passed after `reads`.
-    pub writes: Vec<Slice>,
-}
-
-/// A loop of a contraction, with the distance in elements that one step moves in each operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Axis {
-    pub size: usize,
-    pub lhs_stride: usize,
-    pub rhs_stride: usize,
-}
-
-/// An axis of a contraction of which one position is used, chosen at run time as by a `dynamic-slice`.
+/// A start index that is read at run time, as a `dynamic-slice` does. It picks one position along an axis of the
+/// operands, such as one layer of stacked weights.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Start {
+pub struct StartIndex {
     pub axis: Axis,
     /// An integer of at least 8 bits, which is clamped to the axis.
     pub index: Slice,
@@ -172,7 +88,7 @@ pub struct Contraction {
     pub rows: Vec<Axis>,
     pub columns: Vec<Axis>,
     pub depth: Vec<Axis>,
-    pub starts: Vec<Start>,
+    pub starts: Vec<StartIndex>,
     pub lhs: Slice,
     /// `bf16`, `f16` or `f32` for an `f32` output; `f64` for an `f64` output. The same goes for `rhs_type`.
     pub lhs_type: ElementType,
@@ -276,12 +192,4 @@ pub struct CustomCall {
     pub backend_config: hlo_ir::Attributes,
     pub operands: Vec<(ArrayShape, Slice)>,
     pub results: Vec<(ArrayShape, Slice)>,
-}
-
-/// An exchange of bytes with other devices. The slices do not overlap.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Collective {
-    pub exchange: Exchange,
-    pub input: Slice,
-    pub output: Slice,
 }

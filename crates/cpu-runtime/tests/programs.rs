@@ -12,8 +12,8 @@ use hlo_ir::{ArrayShape, ElementType, FftType};
 use proptest::prelude::*;
 
 fn call(name: &str, from: Slice, to: Slice, items: usize) -> ThunkKind {
-    let call = KernelCall { kernel: kernel(name), reads: vec![from], writes: vec![to] };
-    ThunkKind::Kernel { call, items: items as u64, grain: 8 }
+    let call = KernelCall::new(kernel(name), vec![from], vec![to]);
+    ThunkKind::Op(CpuOp::Kernel { call, items: items as u64, grain: 8 })
 }
 
 fn unary(element_type: ElementType, count: usize, aliases: &[(usize, usize)]) -> Signature {
@@ -96,7 +96,7 @@ fn custom_call(target: &str, operand: Slice, result: Slice) -> ThunkKind {
         operands: array(operand),
         results: array(result),
     };
-    ThunkKind::CustomCall(Box::new(call))
+    ThunkKind::Op(CpuOp::CustomCall(Box::new(call)))
 }
 
 #[test]
@@ -147,17 +147,17 @@ fn damaged_programs_are_refused() {
             epilogue: None,
         };
         damage(&mut contraction);
-        ThunkKind::Contraction(Box::new(contraction))
+        ThunkKind::Op(CpuOp::Contraction(Box::new(contraction)))
     };
-    fn start(size: usize, index_type: ElementType) -> Start {
-        Start { axis: Axis { size, lhs_stride: 0, rhs_stride: 2 }, index: slice(Temp, 4), index_type }
+    fn start(size: usize, index_type: ElementType) -> StartIndex {
+        StartIndex { axis: Axis { size, lhs_stride: 0, rhs_stride: 2 }, index: slice(Temp, 4), index_type }
     }
     let sort = |length, element_bytes, key| {
         let order =
             SortOrder::Keys(vec![SortKey { input: key, encoding: KeyEncoding::NanLast(F32), descending: false }]);
         let (inputs, outputs) =
             (vec![SortInput { slice: input, element_bytes }], vec![SortOutput { slice: output, input: None }]);
-        ThunkKind::Sort(Box::new(Sort { outer: 1, length, inner: 1, inputs, order, outputs }))
+        ThunkKind::Op(CpuOp::Sort(Box::new(Sort { outer: 1, length, inner: 1, inputs, order, outputs })))
     };
     let top_k = TopK {
         rows: 1,
@@ -170,6 +170,18 @@ fn damaged_programs_are_refused() {
         indices: slice(Temp, 64),
     };
     let fft = Fft { fft_type: FftType::Rfft, real_type: F32, batch: 1, lengths: vec![16], input, output };
+    let kernel = |reads: &[Slice], writes: &[Slice], alignments_bytes: &[usize], items| {
+        let call = KernelCall {
+            kernel: 0,
+            reads: reads.into(),
+            writes: writes.into(),
+            alignments_bytes: alignments_bytes.into(),
+        };
+        ThunkKind::Op(CpuOp::Kernel { call, items, grain: 1 })
+    };
+    let (low, shifted, flag) = (slice(Temp, 8), at(4, slice(Temp, 8)), slice(Allocation::StopFlag, 1));
+    let allowed = [kernel(&[low], &[low], &[], 2), kernel(&[low, flag], &[shifted], &[8, 1, 4], 1)];
+    assert!(load_unary(program(allowed), F32, 16).is_ok());
     let nest = |inner, _| ThunkKind::Conditional { index: input, branches: vec![thunks([inner])] };
     assert!(
         load_unary(program([dot(|_| ()), sort(16, 4, 0), (0..512).fold(copy(input, output), nest)]), F32, 16).is_ok()
@@ -182,9 +194,17 @@ fn damaged_programs_are_refused() {
         (copy(input, slice(Output(0), 8)), "copies 64 bytes to 8"),
         (copy(slice(Temp, 8), at(4, slice(Temp, 8))), "overlap"),
         (
-            ThunkKind::Kernel { call: KernelCall { kernel: 99, reads: vec![], writes: vec![] }, items: 1, grain: 1 },
+            ThunkKind::Op(CpuOp::Kernel { call: KernelCall::new(99, vec![], vec![]), items: 1, grain: 1 }),
             "no kernel 99",
         ),
+        (kernel(&[low], &[shifted], &[], 2), "overlap at bytes 4..8"),
+        (kernel(&[], &[low, shifted], &[], 1), "overlap at bytes 4..8"),
+        (kernel(&[input], &[shifted], &[4, 8], 1), "offset 4 is not aligned"),
+        (kernel(&[input], &[low], &[4], 1), "1 alignments for 2 arguments"),
+        (kernel(&[input], &[low], &[4, 0], 1), "alignment of 0 bytes"),
+        (kernel(&[], &[flag], &[], 1), "may read the stop flag"),
+        (kernel(&[slice(Allocation::StopFlag, 2)], &[], &[], 1), "do not fit"),
+        (copy(flag, slice(Temp, 1)), "only a kernel"),
         (ThunkKind::Conditional { index: input, branches: vec![] }, "no branch"),
         (ThunkKind::Conditional { index: at(2, slice(Temp, 4)), branches: vec![vec![]] }, "not aligned"),
         (ThunkKind::While { condition: vec![], predicate: slice(Temp, 0), body: vec![] }, "needs 1 bytes"),
@@ -204,8 +224,8 @@ fn damaged_programs_are_refused() {
         (sort(16, 3, 0), "3 bytes"),
         (sort(16, 2, 0), "ordered as f32"),
         (sort(16, 4, 1), "no input 1"),
-        (ThunkKind::TopK(Box::new(top_k)), "3 elements of 2"),
-        (ThunkKind::Fft(Box::new(fft)), "needs 72 bytes"),
+        (ThunkKind::Op(CpuOp::TopK(Box::new(top_k))), "3 elements of 2"),
+        (ThunkKind::Op(CpuOp::Fft(Box::new(fft))), "needs 72 bytes"),
     ];
     for (kind, reason) in cases {
         let message = load_unary(program([kind]), F32, 16).unwrap_err().to_string();

@@ -129,7 +129,7 @@ fn check_sort([outer, length, inner]: [usize; 3], keys: &[Key], outputs: &[Optio
             .collect(),
     };
     let inputs: Vec<_> = keys.iter().zip(values).map(|(key, values)| key.store(values)).collect();
-    assert!(run(ThunkKind::Sort(Box::new(sort)), &inputs, &sizes) == expected);
+    assert!(run(ThunkKind::Op(CpuOp::Sort(Box::new(sort))), &inputs, &sizes) == expected);
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn sort_with_comparator(name: &str, keys: &[i32]) -> Vec<usize> {
     let order = SortOrder::Comparator { kernel: kernel(name) };
     let sort = Sort { outer: 1, length, inner: 1, inputs: vec![input(0, 16), input(1, 4)], order, outputs };
     let inputs = [(0..length).flat_map(payload).collect(), bytemuck::cast_slice(keys).to_vec()];
-    let results = run(ThunkKind::Sort(Box::new(sort)), &inputs, &[16 * length, 4 * length]);
+    let results = run(ThunkKind::Op(CpuOp::Sort(Box::new(sort))), &inputs, &[16 * length, 4 * length]);
     let permutation: Vec<_> =
         results[1].as_chunks().0.iter().map(|&bytes| u32::from_le_bytes(bytes) as usize).collect();
     assert!(permutation.iter().copied().flat_map(payload).eq(results[0].iter().copied()));
@@ -257,7 +257,7 @@ proptest! {
             values: slice(Output(0), sizes[0]),
             indices: slice(Output(1), sizes[1]),
         };
-        prop_assert!(run(ThunkKind::TopK(Box::new(top_k)), &[input], &sizes) == expected);
+        prop_assert!(run(ThunkKind::Op(CpuOp::TopK(Box::new(top_k))), &[input], &sizes) == expected);
     }
 
     #[test]
@@ -282,7 +282,7 @@ proptest! {
         let bytes = if is_double { bytemuck::cast_slice(&input).to_vec() } else { bytemuck::cast_slice(&single).to_vec() };
         let output = slice(Output(0), expected.len() * real_type.size_bytes());
         let fft = Fft { fft_type, real_type, batch, lengths, input: slice(Parameter(0), bytes.len()), output };
-        let results = run(ThunkKind::Fft(Box::new(fft)), &[bytes], &[output.size_bytes]);
+        let results = run(ThunkKind::Op(CpuOp::Fft(Box::new(fft))), &[bytes], &[output.size_bytes]);
         let scale = expected.iter().fold(0.1, |scale: f64, value| scale.max(value.abs()));
         for (bytes, expected) in results[0].chunks(real_type.size_bytes()).zip(expected) {
             let (actual, tolerance) = match is_double {

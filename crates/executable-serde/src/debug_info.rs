@@ -53,6 +53,7 @@ pub(crate) fn decode(encoded: &[u8], signature: &Signature) -> Result<DebugInfo,
             Allocation::Result => BufferHome::Result(slice.index as usize),
             Allocation::Constant => BufferHome::Constant(slice.index as usize),
             Allocation::Temp => BufferHome::Temp,
+            Allocation::StopFlag => return Err(malformed("a buffer is planned in the stop flag")),
         };
         Ok(PlannedBuffer {
             instruction: place(required(instruction, "instruction")?)?,

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fmt::Display;
 
-use cpu_runtime::program::{SortOrder, Thunk, ThunkKind};
+use cpu_runtime::program::{CpuOp, SortOrder};
+use gpu_runtime::program::GpuOp;
+use runtime_core::all_operations;
 
 use crate::wire::program::Platform;
 use crate::{Build, Package, Program, kernel_code, ptx_code, wire, write};
@@ -66,10 +68,7 @@ impl Lines {
             ("thunks or their buffers", sequences[0] != sequences[1]),
         ];
         self.0.extend(parts.iter().filter(|part| part.1).map(|(part, _)| format!("program: the {part} differ")));
-        self.compare(
-            "program: thunks",
-            builds.map(|build| build.program.host_thunks().count() + build.program.gpu_thunks().count()),
-        );
+        self.compare("program: thunks", builds.map(|build| build.program.thunk_count()));
         self.compare("program: temporary bytes", builds.map(|build| build.program.temp_bytes()));
 
         let [ours, theirs] = builds.map(|build| kernel_uses(&build.program));
@@ -104,15 +103,12 @@ fn kernel_uses(program: &Program) -> KernelUses<'_> {
     let mut uses = Vec::new();
     for host in program.host_programs() {
         let hashes = kernel_code::hashes(host);
-        uses.extend(
-            cpu_runtime::program::all_thunks(&host.thunks)
-                .filter_map(|thunk| Some((&*thunk.name, hash(&hashes, kernel_of(thunk)?)))),
-        );
+        uses.extend(all_operations(&host.thunks).filter_map(|(name, op)| Some((name, hash(&hashes, kernel_of(op)?)))));
     }
     if let Program::Gpu(gpu) = program {
         let hashes = ptx_code::hashes(gpu);
-        uses.extend(gpu.all_thunks().filter_map(|thunk| match &thunk.kind {
-            gpu_runtime::program::ThunkKind::Kernel(launch) => Some((&*thunk.name, hash(&hashes, launch.kernel))),
+        uses.extend(all_operations(&gpu.thunks).filter_map(|(name, op)| match op {
+            GpuOp::Kernel(launch) => Some((name, hash(&hashes, launch.call.kernel))),
             _ => None,
         }));
     }
@@ -125,11 +121,11 @@ fn unmatched<'a>(uses: &KernelUses<'a>, others: &KernelUses<'_>) -> BTreeSet<&'a
     uses.iter().filter(|(_, hash)| !hash.is_some_and(|hash| others.contains(&hash))).map(|&(name, _)| name).collect()
 }
 
-fn kernel_of(thunk: &Thunk) -> Option<usize> {
-    match &thunk.kind {
-        ThunkKind::Kernel { call, .. } => Some(call.kernel),
-        ThunkKind::Contraction(contraction) => contraction.epilogue.as_ref().map(|call| call.kernel),
-        ThunkKind::Sort(sort) => match sort.order {
+fn kernel_of(op: &CpuOp) -> Option<usize> {
+    match op {
+        CpuOp::Kernel { call, .. } => Some(call.kernel),
+        CpuOp::Contraction(contraction) => contraction.epilogue.as_ref().map(|call| call.kernel),
+        CpuOp::Sort(sort) => match sort.order {
             SortOrder::Comparator { kernel } => Some(kernel),
             SortOrder::Keys(_) => None,
         },

@@ -69,7 +69,7 @@ impl Package {
     pub fn read(file: &Bytes) -> Result<Self, ReadError> {
         let (encoded, data) = container::read(file)?;
         let message = wire::Executable::decode(encoded).map_err(malformed)?;
-        // Decoding drops unknown fields, and the length shows it.
+        // Decoding drops unknown fields, so a message that had any now encodes shorter.
         if message.encoded_len() != encoded.len() {
             return Err(ReadError::Unknown("one of its thunks or fields".into()));
         }

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use cpu_runtime::program as cpu;
 use executable::{DebugInfo, Signature, ThunkOrigin, ThunkSummary, TracedProgram};
 use fingerprint::ExecutableFingerprint;
-use gpu_runtime::program as gpu;
+use gpu_runtime::program::GpuOp;
 use hlo_ir::{Computation, ComputationId, ElementType, InstrId, Instruction, Module, Op, Operands, Shape};
+use runtime_core::{Thunk, ThunkKind, all_thunks};
 
 use crate::debug_info::{decode, encode, read_module};
 use crate::error::{ReadError, malformed};
@@ -69,7 +69,8 @@ impl ProfileSource {
     }
 }
 
-/// Gives the copies that the buffer plan has added an instruction for each size, in a computation that nothing calls.
+/// The copies that the buffer plan adds have no instruction, but a profile needs one. This adds a computation that
+/// nothing calls, with one `copy` instruction for each size.
 fn with_copies(mut info: DebugInfo, thunks: &[ThunkSummary]) -> DebugInfo {
     let (config, mut computations, entry) = info.module.into_parts();
     let (mut instructions, mut of_size) = (Vec::new(), HashMap::new());
@@ -93,7 +94,8 @@ fn with_copies(mut info: DebugInfo, thunks: &[ThunkSummary]) -> DebugInfo {
     DebugInfo { module: Module::new(config, computations, entry), ..info }
 }
 
-/// The passes reuse names. An instruction that runs keeps its own, unless another that runs before it has it too.
+/// The passes may give several instructions one name. Among those, the first that a thunk computes keeps the name, and
+/// the others are renamed.
 fn with_unique_names(info: &DebugInfo) -> DebugInfo {
     let running = info.thunks.iter().flat_map(|thunk| thunk.instructions.iter().copied());
     DebugInfo {
@@ -103,7 +105,7 @@ fn with_unique_names(info: &DebugInfo) -> DebugInfo {
     }
 }
 
-/// Takes each thunk for the instruction of the input that it is named after.
+/// Guesses each thunk's origin: the instruction of the input module that has the thunk's name.
 fn by_names(input: Bytes, signature: &Signature, thunks: &[ThunkSummary]) -> Result<DebugInfo, ReadError> {
     let module = read_module(input, signature)?;
     let mut places = HashMap::new();
@@ -118,27 +120,22 @@ fn by_names(input: Bytes, signature: &Signature, thunks: &[ThunkSummary]) -> Res
     Ok(DebugInfo { module, thunks, buffers: Vec::new() })
 }
 
-/// Of the thunks that contain no others, in order.
+/// Summarizes the leaf thunks, in order.
 fn summaries(program: &Program) -> Vec<ThunkSummary> {
-    let on_cpu = |cpu::Thunk { name, kind }: &_| {
-        let copied_bytes = match kind {
-            _ if kind.has_inner_thunks() => return None,
-            cpu::ThunkKind::Copy { to, .. } => Some(to.size_bytes),
-            _ => None,
-        };
-        Some(ThunkSummary { name: name.clone(), copied_bytes, launch: None })
-    };
-    let on_gpu = |gpu::Thunk { name, kind }: &_| {
-        let (copied_bytes, launch) = match kind {
-            _ if kind.has_inner_thunks() => return None,
-            gpu::ThunkKind::Copy { to, .. } => (Some(to.size_bytes), None),
-            gpu::ThunkKind::Kernel(launch) => (None, Some([launch.blocks, launch.threads_per_block])),
-            _ => (None, None),
-        };
-        Some(ThunkSummary { name: name.clone(), copied_bytes, launch })
-    };
     match program {
-        Program::Cpu(program) => cpu::all_thunks(&program.thunks).filter_map(on_cpu).collect(),
-        Program::Gpu(program) => program.all_thunks().filter_map(on_gpu).collect(),
+        Program::Cpu(program) => leaf_summaries(&program.thunks, |_| None),
+        Program::Gpu(program) => leaf_summaries(&program.thunks, |op| match op {
+            GpuOp::Kernel(launch) => Some([launch.blocks, launch.threads_per_block]),
+            _ => None,
+        }),
     }
+}
+
+fn leaf_summaries<Op>(thunks: &[Thunk<Op>], launch_of: fn(&Op) -> Option<[u32; 2]>) -> Vec<ThunkSummary> {
+    let summary = |Thunk { name, kind }: &Thunk<Op>| ThunkSummary {
+        name: name.clone(),
+        copied_bytes: if let ThunkKind::Copy { to, .. } = kind { Some(to.size_bytes) } else { None },
+        launch: if let ThunkKind::Op(op) = kind { launch_of(op) } else { None },
+    };
+    all_thunks(thunks).filter(|thunk| thunk.kind.is_leaf()).map(summary).collect()
 }

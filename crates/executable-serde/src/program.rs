@@ -1,4 +1,4 @@
-//! A program of either platform, and walks over its thunks.
+//! A program of either platform.
 
 use std::collections::BTreeSet;
 
@@ -6,6 +6,7 @@ use bytes::Bytes;
 use cpu_runtime::program as cpu;
 use executable::Platform;
 use gpu_runtime::program as gpu;
+use runtime_core::all_thunks;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Program {
@@ -34,21 +35,19 @@ impl Program {
         }
     }
 
-    pub(crate) fn host_thunks(&self) -> impl Iterator<Item = &cpu::Thunk> {
-        self.host_programs().into_iter().flat_map(|program| cpu::all_thunks(&program.thunks))
-    }
-
-    pub(crate) fn gpu_thunks(&self) -> impl Iterator<Item = &gpu::Thunk> {
-        let Self::Gpu(program) = self else { return None.into_iter().flatten() };
-        Some(program.all_thunks()).into_iter().flatten()
+    /// The thunks at any depth, those of a GPU's host programs included.
+    pub(crate) fn thunk_count(&self) -> usize {
+        let on_gpu = if let Self::Gpu(program) = self { all_thunks(&program.thunks).count() } else { 0 };
+        on_gpu + self.host_programs().into_iter().flat_map(|program| all_thunks(&program.thunks)).count()
     }
 
     pub(crate) fn custom_call_targets(&self) -> BTreeSet<&str> {
-        let on_host = self.host_thunks().filter_map(|thunk| match &thunk.kind {
-            cpu::ThunkKind::CustomCall(call) => Some(call.target.as_str()),
-            _ => None,
-        });
-        on_host.chain(self.gpu_thunks().filter_map(gpu::Thunk::custom_call_target)).collect()
+        let mut targets: BTreeSet<_> =
+            self.host_programs().into_iter().flat_map(cpu::Program::custom_call_targets).collect();
+        if let Self::Gpu(program) = self {
+            targets.extend(program.custom_call_targets());
+        }
+        targets
     }
 
     pub(crate) fn constants(&self) -> Vec<&Bytes> {

@@ -1,12 +1,13 @@
 //! Programs from the wire.
 
 use cpu_runtime::program::{
-    Allocation, Axis, Collective, Contraction, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program, Slice,
-    Sort, SortInput, SortKey, SortOrder, SortOutput, Start, Thunk, ThunkKind, TopK,
+    Allocation, Axis, Collective, Contraction, CpuOp, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program,
+    Slice, Sort, SortInput, SortKey, SortOrder, SortOutput, StartIndex, Thunk, ThunkKind, TopK,
 };
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
 use hlo_ir::{ArrayShape, ElementType, FftType};
+use runtime_core::MAX_NESTING;
 
 use crate::container::Data;
 use crate::error::{ReadError, malformed};
@@ -15,9 +16,6 @@ use crate::wire::thunk::Kind;
 use crate::{read_gpu, wire};
 
 const _: () = assert!(usize::BITS == u64::BITS, "sizes on the wire are cast to usize");
-
-/// Bounds the recursion of whatever walks or drops the thunks.
-const MAX_NESTING: usize = 512;
 
 pub(crate) type Result<T> = std::result::Result<T, ReadError>;
 
@@ -97,13 +95,14 @@ pub(crate) fn kernel_symbol(wire::KernelSymbol { object, name }: wire::KernelSym
     KernelSymbol { object: object as usize, name }
 }
 
-/// Moves each sequence into the thunk that uses it, and returns the last.
+/// Rebuilds the tree of thunks. The file lists sequences side by side, inner ones first, and a loop or a conditional
+/// refers to them by index. This moves each sequence into the thunk that refers to it, and returns the outermost.
 pub(crate) fn nest<W, T>(
     sequences: impl Iterator<Item = Vec<W>>,
     names: &mut ThunkNames,
     read_thunk: impl Fn(W, String, &mut dyn FnMut(u64) -> Result<Vec<T>>) -> Result<T>,
 ) -> Result<Vec<T>> {
-    // Each with the depth of the thunks inside it, until a thunk takes it.
+    // The sequences that no thunk has taken yet, each with the depth of its nesting.
     let mut unused: Vec<Option<(Vec<T>, usize)>> = Vec::new();
     for sequence in sequences {
         let mut depth = 0;
@@ -125,14 +124,14 @@ pub(crate) fn nest<W, T>(
 fn kind(thunk: wire::Thunk, mut sequence: impl FnMut(u64) -> Result<Vec<Thunk>>) -> Result<ThunkKind> {
     Ok(match required(thunk.kind, "thunk's kind")? {
         Kind::Kernel(wire::Kernel { call, items, grain }) => {
-            ThunkKind::Kernel { call: kernel_call(required(call, "kernel")?)?, items, grain }
+            ThunkKind::Op(CpuOp::Kernel { call: kernel_call(required(call, "kernel")?)?, items, grain })
         }
         Kind::Copy(wire::Copy { from, to }) => ThunkKind::Copy { from: slice(from)?, to: slice(to)? },
-        Kind::Contraction(thunk) => ThunkKind::Contraction(contraction(thunk)?.into()),
-        Kind::Sort(thunk) => ThunkKind::Sort(sort(thunk)?.into()),
-        Kind::TopK(thunk) => ThunkKind::TopK(top_k(thunk)?.into()),
-        Kind::Fft(thunk) => ThunkKind::Fft(fft(thunk)?.into()),
-        Kind::CustomCall(thunk) => ThunkKind::CustomCall(custom_call(thunk)?.into()),
+        Kind::Contraction(thunk) => ThunkKind::Op(CpuOp::Contraction(contraction(thunk)?.into())),
+        Kind::Sort(thunk) => ThunkKind::Op(CpuOp::Sort(sort(thunk)?.into())),
+        Kind::TopK(thunk) => ThunkKind::Op(CpuOp::TopK(top_k(thunk)?.into())),
+        Kind::Fft(thunk) => ThunkKind::Op(CpuOp::Fft(fft(thunk)?.into())),
+        Kind::CustomCall(thunk) => ThunkKind::Op(CpuOp::CustomCall(custom_call(thunk)?.into())),
         Kind::Collective(thunk) => ThunkKind::Collective(collective(thunk)?.into()),
         Kind::RngState(thunk) => ThunkKind::RngState { output: slice(thunk.output)? },
         Kind::DeviceId(thunk) => ThunkKind::DeviceId { id: device_id(thunk.kind)?, output: slice(thunk.output)? },
@@ -155,12 +154,19 @@ pub(crate) fn slice(slice: impl Into<Option<wire::Slice>>) -> Result<Slice> {
         Wire::Parameter => Allocation::Parameter(index as usize),
         Wire::Result => Allocation::Result(index as usize),
         Wire::Constant => Allocation::Constant(index as usize),
+        Wire::StopFlag => Allocation::StopFlag,
     };
     Ok(Slice { allocation, offset_bytes: offset_bytes as usize, size_bytes: size_bytes as usize })
 }
 
-pub(crate) fn kernel_call(wire::KernelCall { kernel, reads, writes }: wire::KernelCall) -> Result<KernelCall> {
-    Ok(KernelCall { kernel: kernel as usize, reads: each(reads, slice)?, writes: each(writes, slice)? })
+pub(crate) fn kernel_call(call: wire::KernelCall) -> Result<KernelCall> {
+    let wire::KernelCall { kernel, reads, writes, alignments_bytes } = call;
+    Ok(KernelCall {
+        kernel: kernel as usize,
+        reads: each(reads, slice)?,
+        writes: each(writes, slice)?,
+        alignments_bytes: sizes(&alignments_bytes),
+    })
 }
 
 fn contraction(thunk: wire::Contraction) -> Result<Contraction> {
@@ -173,7 +179,7 @@ fn contraction(thunk: wire::Contraction) -> Result<Contraction> {
         [thunk.batch, thunk.rows, thunk.columns, thunk.depth].map(|axes| axes.into_iter().map(axis).collect());
     let start = |start: wire::contraction::Start| {
         let (index, index_type) = (slice(start.index)?, element_type(&start.index_type)?);
-        Ok(Start { axis: axis(required(start.axis, "start's axis")?), index, index_type })
+        Ok(StartIndex { axis: axis(required(start.axis, "start's axis")?), index, index_type })
     };
     Ok(Contraction {
         batch,

@@ -1,6 +1,6 @@
 //! GPU programs from the wire.
 
-use gpu_runtime::program::{Callee, CustomCall, Gemm, HostProgram, Launch, Matrices, Program, Thunk, ThunkKind};
+use gpu_runtime::program::{Callee, CustomCall, Gemm, GpuOp, HostProgram, Launch, Matrices, Program, Thunk, ThunkKind};
 
 use crate::container::Data;
 use crate::error::malformed;
@@ -32,15 +32,14 @@ fn kind(thunk: wire::GpuThunk, mut sequence: impl FnMut(u64) -> Result<Vec<Thunk
     Ok(match required(thunk.kind, "thunk's kind")? {
         Kind::Kernel(wire::Launch { call, blocks, threads_per_block, scalars }) => {
             let call = read::kernel_call(required(call, "kernel")?)?;
-            let (kernel, reads, writes) = (call.kernel, call.reads, call.writes);
-            ThunkKind::Kernel(Launch { kernel, blocks, threads_per_block, reads, writes, scalars })
+            ThunkKind::Op(GpuOp::Kernel(Launch { call, blocks, threads_per_block, scalars }))
         }
-        Kind::Gemm(thunk) => ThunkKind::Gemm(gemm(thunk)?.into()),
+        Kind::Gemm(thunk) => ThunkKind::Op(GpuOp::Gemm(gemm(thunk)?.into())),
         Kind::Copy(wire::Copy { from, to }) => ThunkKind::Copy { from: slice(from)?, to: slice(to)? },
-        Kind::Memset(wire::Memset { to, byte }) => ThunkKind::Memset {
+        Kind::Memset(wire::Memset { to, byte }) => ThunkKind::Op(GpuOp::Memset {
             to: slice(to)?,
             byte: byte.try_into().map_err(|_| malformed(format!("{byte} is not a byte")))?,
-        },
+        }),
         Kind::CustomCall(wire::CustomCall { target, backend_config, operands, results }) => {
             custom_call(Callee::Handler { target, backend_config: backend_config.as_str().into() }, operands, results)?
         }
@@ -93,5 +92,5 @@ type Arrays = Vec<wire::custom_call::Array>;
 
 fn custom_call(callee: Callee, operands: Arrays, results: Arrays) -> Result<ThunkKind> {
     let (operands, results) = (each(operands, read::array)?, each(results, read::array)?);
-    Ok(ThunkKind::CustomCall(CustomCall { callee, operands, results }.into()))
+    Ok(ThunkKind::Op(GpuOp::CustomCall(CustomCall { callee, operands, results }.into())))
 }

@@ -1,8 +1,8 @@
 //! Programs to the wire. Every struct is taken apart without `..`, so that a new field cannot be forgotten.
 
 use cpu_runtime::program::{
-    Allocation, Axis, Collective, Contraction, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program, Slice,
-    Sort, SortInput, SortKey, SortOrder, SortOutput, Start, Thunk, ThunkKind, TopK,
+    Allocation, Axis, Collective, Contraction, CpuOp, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program,
+    Slice, Sort, SortInput, SortKey, SortOrder, SortOutput, StartIndex, Thunk, ThunkKind, TopK,
 };
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::{ArrayShape, FftType};
@@ -95,15 +95,15 @@ impl Sequences {
 
     fn kind(&mut self, kind: &ThunkKind) -> Kind {
         match kind {
-            &ThunkKind::Kernel { ref call, items, grain } => {
+            &ThunkKind::Op(CpuOp::Kernel { ref call, items, grain }) => {
                 Kind::Kernel(wire::Kernel { call: Some(kernel_call(call)), items, grain })
             }
             ThunkKind::Copy { from, to } => Kind::Copy(wire::Copy { from: Some(slice(from)), to: Some(slice(to)) }),
-            ThunkKind::Contraction(thunk) => contraction(thunk),
-            ThunkKind::Sort(thunk) => sort(thunk),
-            ThunkKind::TopK(thunk) => top_k(thunk),
-            ThunkKind::Fft(thunk) => fft(thunk),
-            ThunkKind::CustomCall(thunk) => custom_call(thunk),
+            ThunkKind::Op(CpuOp::Contraction(thunk)) => contraction(thunk),
+            ThunkKind::Op(CpuOp::Sort(thunk)) => sort(thunk),
+            ThunkKind::Op(CpuOp::TopK(thunk)) => top_k(thunk),
+            ThunkKind::Op(CpuOp::Fft(thunk)) => fft(thunk),
+            ThunkKind::Op(CpuOp::CustomCall(thunk)) => custom_call(thunk),
             ThunkKind::Collective(thunk) => Kind::Collective(collective(thunk)),
             ThunkKind::RngState { output } => Kind::RngState(wire::RngState { output: Some(slice(output)) }),
             ThunkKind::DeviceId { id, output } => Kind::DeviceId(device_id(*id, output)),
@@ -112,6 +112,7 @@ impl Sequences {
                 predicate: Some(slice(predicate)),
                 body_sequence: self.add(body),
             }),
+            ThunkKind::Repeat { .. } => unreachable!("neither the CPU's compiler nor its reader makes a counted loop"),
             ThunkKind::Conditional { index, branches } => Kind::Conditional(wire::Conditional {
                 index: Some(slice(index)),
                 branch_sequences: branches.iter().map(|branch| self.add(branch)).collect(),
@@ -127,14 +128,15 @@ pub(crate) fn slice(&Slice { allocation, offset_bytes, size_bytes }: &Slice) -> 
         Allocation::Parameter(index) => (Wire::Parameter, index),
         Allocation::Result(index) => (Wire::Result, index),
         Allocation::Constant(index) => (Wire::Constant, index),
+        Allocation::StopFlag => (Wire::StopFlag, 0),
     };
     let [index, offset_bytes, size_bytes] = [index, offset_bytes, size_bytes].map(|number| number as u64);
     wire::Slice { allocation: allocation.into(), index, offset_bytes, size_bytes }
 }
 
-fn kernel_call(KernelCall { kernel, reads, writes }: &KernelCall) -> wire::KernelCall {
+pub(crate) fn kernel_call(KernelCall { kernel, reads, writes, alignments_bytes }: &KernelCall) -> wire::KernelCall {
     let [reads, writes] = [reads, writes].map(|slices| slices.iter().map(slice).collect());
-    wire::KernelCall { kernel: *kernel as u64, reads, writes }
+    wire::KernelCall { kernel: *kernel as u64, reads, writes, alignments_bytes: numbers(alignments_bytes) }
 }
 
 fn contraction(thunk: &Contraction) -> Kind {
@@ -159,7 +161,7 @@ fn contraction(thunk: &Contraction) -> Kind {
         rhs_stride: rhs_stride as u64,
     };
     let [batch, rows, columns, depth] = [batch, rows, columns, depth].map(|axes| axes.iter().map(axis).collect());
-    let start = |Start { axis: along, index, index_type }: &_| wire::contraction::Start {
+    let start = |StartIndex { axis: along, index, index_type }: &_| wire::contraction::Start {
         axis: Some(axis(along)),
         index: Some(slice(index)),
         index_type: index_type.name().into(),

@@ -1,6 +1,6 @@
 //! GPU programs to the wire. Every struct is taken apart without `..`, so that a new field cannot be forgotten.
 
-use gpu_runtime::program::{Callee, CustomCall, Gemm, HostProgram, Launch, Matrices, Program, Thunk, ThunkKind};
+use gpu_runtime::program::{Callee, CustomCall, Gemm, GpuOp, HostProgram, Launch, Matrices, Program, Thunk, ThunkKind};
 
 use crate::container::Blobs;
 use crate::wire;
@@ -44,11 +44,13 @@ impl Sequences<'_> {
 
     fn kind(&mut self, kind: &ThunkKind) -> Kind {
         match kind {
-            ThunkKind::Kernel(thunk) => launch(thunk),
-            ThunkKind::Gemm(thunk) => gemm(thunk),
+            ThunkKind::Op(GpuOp::Kernel(thunk)) => launch(thunk),
+            ThunkKind::Op(GpuOp::Gemm(thunk)) => gemm(thunk),
             ThunkKind::Copy { from, to } => Kind::Copy(wire::Copy { from: Some(slice(from)), to: Some(slice(to)) }),
-            ThunkKind::Memset { to, byte } => Kind::Memset(wire::Memset { to: Some(slice(to)), byte: (*byte).into() }),
-            ThunkKind::CustomCall(thunk) => custom_call(thunk),
+            ThunkKind::Op(GpuOp::Memset { to, byte }) => {
+                Kind::Memset(wire::Memset { to: Some(slice(to)), byte: (*byte).into() })
+            }
+            ThunkKind::Op(GpuOp::CustomCall(thunk)) => custom_call(thunk),
             ThunkKind::Collective(thunk) => Kind::Collective(write::collective(thunk)),
             ThunkKind::RngState { output } => Kind::RngState(wire::RngState { output: Some(slice(output)) }),
             ThunkKind::DeviceId { id, output } => Kind::DeviceId(write::device_id(*id, output)),
@@ -68,9 +70,8 @@ impl Sequences<'_> {
     }
 }
 
-fn launch(&Launch { kernel, blocks, threads_per_block, ref reads, ref writes, ref scalars }: &Launch) -> Kind {
-    let [reads, writes] = [reads, writes].map(|slices| slices.iter().map(slice).collect());
-    let call = Some(wire::KernelCall { kernel: kernel as u64, reads, writes });
+fn launch(&Launch { ref call, blocks, threads_per_block, ref scalars }: &Launch) -> Kind {
+    let call = Some(write::kernel_call(call));
     Kind::Kernel(wire::Launch { call, blocks, threads_per_block, scalars: scalars.clone() })
 }
 

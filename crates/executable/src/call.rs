@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use hlo_ir::ArrayShape;
+use bytemuck::checked::{self, CheckedCastError};
+use hlo_ir::{ArrayShape, ElementType};
 use smallvec::SmallVec;
 
 use crate::buffer::{check_size, check_type};
-use crate::registry::catch_panic;
-use crate::{Attributes, Buffer, BufferError, CustomCallError, Element, TargetMachineOptions};
+use crate::registry::catch_handler_panic;
+use crate::{Attributes, Buffer, BufferError, CustomCallError, NativeType, TargetMachineOptions};
 
 /// Any error, or a message: `Err("the matrix is not square".into())`.
 pub type HandlerError = Box<dyn std::error::Error + Send + Sync>;
@@ -158,10 +159,18 @@ impl<'a> Call<'a> {
     }
 
     /// Fails for an operand that a result aliases: see [`result_from_operand`](Self::result_from_operand).
-    pub fn operand<T: Element>(&self, operand: usize) -> Result<&'a [T], CallError> {
+    pub fn operand<T: NativeType>(&self, operand: usize) -> Result<&'a [T], CallError> {
         let bytes = self.operand_bytes(operand)?;
         check_type::<T>(&self.site.operands[operand]).map_err(|error| CallError::Operand(operand, error))?;
-        if bytes.is_empty() { Ok(&[]) } else { bytemuck::try_cast_slice(bytes).map_err(|_| CallError::Mismatch) }
+        match checked::try_cast_slice(bytes) {
+            _ if bytes.is_empty() => Ok(&[]),
+            Ok(elements) => Ok(elements),
+            Err(CheckedCastError::PodCastError(_)) => Err(CallError::Mismatch),
+            Err(CheckedCastError::InvalidBitPattern) => Err(CallError::Operand(
+                operand,
+                BufferError::InvalidPred { shape: self.site.operands[operand].clone() },
+            )),
+        }
     }
 
     /// Takes a result of any type, to be written.
@@ -170,17 +179,25 @@ impl<'a> Call<'a> {
     }
 
     /// Takes a result whose elements are of type `T`, to be written.
-    pub fn result<T: Element>(&mut self, result: usize) -> Result<&'a mut [T], CallError> {
+    pub fn result<T: NativeType>(&mut self, result: usize) -> Result<&'a mut [T], CallError> {
         let bytes = self.result_bytes(result)?;
         check_type::<T>(&self.site.results[result]).map_err(|error| CallError::Result(result, error))?;
         if bytes.is_empty() {
             return Ok(&mut []);
         }
-        bytemuck::try_cast_slice_mut(bytes).map_err(|_| CallError::Mismatch)
+        if T::ELEMENT_TYPE == ElementType::Pred {
+            // The memory holds whatever an earlier thunk left there, which need not be valid as `bool`.
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        checked::try_cast_slice_mut(bytes).map_err(|_| CallError::Mismatch)
     }
 
     /// Takes `result` holding the contents of `operand`, which are copied unless the two are aliased.
-    pub fn result_from_operand<T: Element>(&mut self, result: usize, operand: usize) -> Result<&'a mut [T], CallError> {
+    pub fn result_from_operand<T: NativeType>(
+        &mut self,
+        result: usize,
+        operand: usize,
+    ) -> Result<&'a mut [T], CallError> {
         let elements = self.result::<T>(result)?;
         if !matches!(self.operands.get(operand), Some(&Operand::InResult(alias)) if alias == result) {
             let contents = self.operand::<T>(operand)?;
@@ -236,7 +253,7 @@ impl CustomCall {
         if !call.matches_site() {
             return Err(self.failed(CallError::Mismatch));
         }
-        catch_panic(&self.site.target, || (self.execute)(&mut call))?.map_err(|error| self.failed(error))
+        catch_handler_panic(&self.site.target, || (self.execute)(&mut call))?.map_err(|error| self.failed(error))
     }
 
     /// Runs the call into new buffers. Each of `aliases` is a result and the operand that it starts as a copy of.

@@ -4,6 +4,8 @@
 //! result.
 
 use std::any::Any;
+use std::cell::Cell;
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -18,16 +20,34 @@ pub trait Communicator: Send + Sync {
     /// How many devices the run has.
     fn device_count(&self) -> usize;
 
-    /// Sends and receives all at once, each with the device that it names. Messages between two devices keep their
-    /// order, and meet only those of the same `pattern`, which is `None` for the runtime's own. So devices whose control
-    /// flow has parted wait for each other instead of mixing their data. `collective` names the step in errors.
+    /// Makes all the sends and receives at once. Each names the device at its other end, and `collective` names the
+    /// step in errors.
+    ///
+    /// Messages between two devices arrive in order. A send matches only a receive of the same `pattern`, which is
+    /// `None` for the runtime's own messages. So devices that have entered different kinds of collective time out
+    /// instead of mixing their data.
     fn exchange(
         &self,
         collective: &str,
         pattern: Option<Pattern>,
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
+    ) -> Result<(), CollectiveError> {
+        self.exchange_leakable(collective, pattern, sends, receives, None)
+    }
+
+    /// Like [`exchange`](Self::exchange). With `leakable`, a transport may receive straight into the caller's memory.
+    fn exchange_leakable(
+        &self,
+        collective: &str,
+        pattern: Option<Pattern>,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+        leakable: Option<&Leakable>,
     ) -> Result<(), CollectiveError>;
+
+    /// Tells every device of the run that this one has failed, which ends their waits and its own.
+    fn fail(&self, reason: &dyn Display);
 
     /// For a device that waits on a transport of its own, such as NCCL: fails if it has `waited` too long, or if
     /// another device has failed.
@@ -35,6 +55,34 @@ pub trait Communicator: Send + Sync {
 
     /// Where such a transport keeps its connection from one execution to the next.
     fn attachment(&self) -> &OnceLock<Box<dyn Any + Send + Sync>>;
+}
+
+/// A caller's offer to leak the memory that it receives into.
+///
+/// MPI cannot cancel a receive once its message has begun to arrive. If the sender then stalls, a network card may write
+/// the rest at any later time, so that memory can never be used again. Without this offer, the transport must receive
+/// into memory of its own and copy.
+pub struct Leakable {
+    must_leak: Cell<bool>,
+}
+
+impl Leakable {
+    /// # Safety
+    /// If [`must_leak`](Self::must_leak) is true after an exchange that was given this, the memory of that exchange's
+    /// receives is never used or freed.
+    pub unsafe fn new() -> Self {
+        Self { must_leak: Cell::new(false) }
+    }
+
+    /// Tells the caller that a receive is unfinished. The exchange must then fail.
+    pub fn demand_leak(&self) {
+        self.must_leak.set(true);
+    }
+
+    /// Whether the transport has taken up the offer.
+    pub fn must_leak(&self) -> bool {
+        self.must_leak.get()
+    }
 }
 
 /// Why devices could not communicate.
@@ -100,7 +148,7 @@ impl Exchange {
         Some(Self { pattern, groups: collective.device_groups(config) })
     }
 
-    /// The other methods rely on this check.
+    /// Checks the groups against the number of devices and the sizes. The other methods rely on this check.
     pub fn validate(&self, device_count: usize, input_bytes: usize, output_bytes: usize) -> Result<(), String> {
         let mut seen = vec![[false; 2]; device_count];
         for group in &self.groups {
@@ -156,6 +204,7 @@ impl Exchange {
         communicator: Option<&dyn Communicator>,
         input: &[u8],
         output: &mut [u8],
+        leakable: Option<&Leakable>,
     ) -> Result<(), CollectiveError> {
         if output.is_empty() {
             return Ok(());
@@ -171,7 +220,7 @@ impl Exchange {
         let own_send = take_own(&mut sends, device);
         let own_receive = take_own(&mut receives, device);
         if let Some(communicator) = communicator {
-            communicator.exchange(name, Some(self.pattern), &sends, &mut receives)?;
+            communicator.exchange_leakable(name, Some(self.pattern), &sends, &mut receives, leakable)?;
         }
         if let (Some(from), Some(to)) = (own_send, own_receive) {
             to.copy_from_slice(from);
@@ -180,7 +229,8 @@ impl Exchange {
     }
 }
 
-/// Leaves the others starting with the next device, so that not all turn to the same one at once.
+/// Removes the message that `device` sends to itself. The others are rotated to start with the next device, so that the
+/// devices do not all address the same peer first.
 fn take_own<T>(messages: &mut Vec<(usize, T)>, device: usize) -> Option<T> {
     let position = messages.iter().position(|message| message.0 == device)?;
     messages.rotate_left(position + 1);

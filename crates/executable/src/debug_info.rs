@@ -23,7 +23,7 @@ pub struct ThunkOrigin {
     pub is_partial: bool,
 }
 
-/// Memory that one array has, or several that update each other.
+/// The memory of one array, or of several arrays that update each other in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PlannedBuffer {
     /// The instruction that makes the array, and which leaf of its shape that is.
@@ -36,7 +36,7 @@ pub struct PlannedBuffer {
     pub lifetime: [usize; 2],
 }
 
-/// The numbers count leaves.
+/// The allocation that holds a buffer. Parameters and results are numbered with their tuples flattened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum BufferHome {
     Parameter(usize),

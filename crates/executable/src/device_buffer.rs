@@ -2,19 +2,23 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 
 use hlo_ir::ArrayShape;
 
 use crate::{Buffer, ExecuteError};
 
-/// An owned array in the memory of the device that runs an executable. For the CPU, that is a [`Buffer`].
+/// An array in the memory of the device that runs an executable. For the CPU, that is a [`Buffer`].
 ///
-/// Every executable that is loaded on the same device accepts it, and it may outlive them.
+/// Every executable that is loaded on the same device accepts it, and it may outlive them. Clones share the
+/// memory; donating a buffer that has a clone copies it.
+#[derive(Clone)]
 pub struct DeviceBuffer(Place);
 
+#[derive(Clone)]
 enum Place {
     Host(Buffer),
-    Device(Box<dyn DeviceArray>),
+    Device(Arc<dyn DeviceArray>),
 }
 
 /// What a runtime with memory of its own keeps in a [`DeviceBuffer`].
@@ -60,7 +64,7 @@ impl DeviceBuffer {
 
     #[doc(hidden)]
     pub fn on_device(array: impl DeviceArray) -> Self {
-        Self(Place::Device(Box::new(array)))
+        Self(Place::Device(Arc::new(array)))
     }
 
     #[doc(hidden)]
@@ -70,9 +74,17 @@ impl DeviceBuffer {
     }
 
     #[doc(hidden)]
-    pub fn into_device_array<T: DeviceArray>(self) -> Option<T> {
+    pub fn into_device_array<T: DeviceArray>(self) -> Option<Arc<T>> {
         let Place::Device(array) = self.0 else { return None };
-        (array as Box<dyn Any>).downcast().ok().map(|array| *array)
+        (array as Arc<dyn Any + Send + Sync>).downcast().ok()
+    }
+
+    /// Unwraps an array in host memory, and gives any other back.
+    pub(crate) fn try_into_host(self) -> Result<Buffer, Self> {
+        match self.0 {
+            Place::Host(buffer) => Ok(buffer),
+            on_device => Err(Self(on_device)),
+        }
     }
 
     #[inline]

@@ -1,23 +1,20 @@
 //! Running an executable.
 
-use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
-use std::{fmt, mem};
+use std::{mem, thread};
 
-use hlo_ir::ArrayShape;
-use rayon::ThreadPool;
+use hlo_ir::{ArrayShape, ElementType};
 
 use crate::{
-    ArgumentError, Buffer, BufferError, BufferViewMut, CollectiveError, Communicator, CustomCallError, DeviceBuffer,
-    Observer, Sealed, Signature, Tracer,
+    ArgumentError, Buffer, BufferError, BufferViewMut, CollectiveError, CustomCallError, DeviceBuffer, Enqueued,
+    ExecuteOptions, PendingBuffer, Promise, Sealed, Signature, execute_when_ready,
 };
 
 /// A loaded program. It is immutable, and may run on many threads at once. Only Helio implements this trait.
 pub trait Executable: Send + Sync + Sealed {
-    /// What it takes and returns.
+    /// The arrays that the executable takes and returns.
     fn signature(&self) -> &Signature;
 
-    /// The temporary memory of one execution.
+    /// The temporary memory of one execution, which it borrows from the device while it runs.
     fn temp_bytes(&self) -> usize;
 
     /// Takes one argument for each parameter of the signature, and returns one buffer for each result.
@@ -48,6 +45,22 @@ pub trait Executable: Send + Sync + Sealed {
     ) -> Result<Vec<DeviceBuffer>, ExecuteError> {
         Ok(self.execute(arguments, options)?.into_iter().map(DeviceBuffer::on_host).collect())
     }
+
+    /// Adds an execution to the queue of the executable's device, and returns without waiting for it or for its
+    /// arguments. The queue runs its executions one at a time, in the order in which they were enqueued.
+    ///
+    /// Arguments of the wrong number or shape are refused at once. Any other error is carried by the results, and from
+    /// them to the results of every execution that takes one as an argument.
+    ///
+    /// Every argument is donated. To keep one, pass a clone: an array is updated in place only if nothing else refers
+    /// to it when the execution starts.
+    fn enqueue(&self, arguments: Vec<PendingBuffer>, options: &ExecuteOptions) -> Result<Enqueued, ExecuteError> {
+        // A runtime has no queue, and executes now. The facade wraps every executable in one that has.
+        self.signature().check_arguments(arguments.iter().map(PendingBuffer::shape))?;
+        let (promise, enqueued) = Promise::new(self.signature().results(), thread::current().id());
+        promise.fulfil(execute_when_ready(self, arguments, options));
+        Ok(enqueued)
+    }
 }
 
 impl std::fmt::Debug for dyn Executable {
@@ -56,7 +69,7 @@ impl std::fmt::Debug for dyn Executable {
     }
 }
 
-/// [`Executable::execute_into`] for outputs that a program cannot write directly.
+/// Implements [`Executable::execute_into`] for outputs that a program cannot write directly.
 pub fn execute_and_copy(
     executable: &(impl Executable + ?Sized),
     arguments: Vec<Argument<'_>>,
@@ -76,7 +89,7 @@ pub fn execute_and_copy(
 pub enum Argument<'a> {
     /// Never changed: if a result aliases the parameter, the result starts as a copy.
     Borrowed(&'a Buffer),
-    /// Becomes the result that aliases the parameter, if there is one.
+    /// Becomes the result that aliases the parameter, if there is one. Shared or read-only memory is copied first.
     Donated(Buffer),
     /// Like `Borrowed`, and already on the executable's device.
     BorrowedResident(&'a DeviceBuffer),
@@ -110,7 +123,7 @@ impl Argument<'_> {
         Ok(buffer)
     }
 
-    /// Takes the contents if they are donated and in host memory. An empty array stays behind.
+    /// Takes the contents if they are donated, in host memory and can be updated in place. An empty array stays behind.
     #[doc(hidden)]
     #[inline]
     pub fn take_donated(&mut self) -> Option<Buffer> {
@@ -119,7 +132,7 @@ impl Argument<'_> {
             Self::DonatedResident(buffer) => buffer.as_host_mut()?,
             Self::Borrowed(_) | Self::BorrowedResident(_) => return None,
         };
-        Some(mem::replace(donated, Buffer::empty()))
+        donated.is_exclusive().then(|| mem::replace(donated, Buffer::empty(ArrayShape::new(ElementType::U8, &[0]))))
     }
 }
 
@@ -147,107 +160,6 @@ impl From<DeviceBuffer> for Argument<'_> {
     }
 }
 
-/// How to run one execution.
-#[derive(Clone, Default)]
-pub struct ExecuteOptions {
-    thread_pool: Option<Arc<ThreadPool>>,
-    seed: Option<u64>,
-    communicator: Option<Arc<dyn Communicator>>,
-    observer: Option<Arc<dyn Observer>>,
-    tracer: Option<Arc<dyn Tracer>>,
-}
-
-impl ExecuteOptions {
-    /// Runs parallel work on `pool` in place of the current rayon pool. The calling thread takes part, and no more
-    /// threads work at once than the pool has.
-    pub fn with_thread_pool(mut self, pool: Arc<ThreadPool>) -> Self {
-        self.thread_pool = Some(pool);
-        self
-    }
-
-    #[doc(hidden)]
-    pub fn thread_pool(&self) -> Option<&Arc<ThreadPool>> {
-        self.thread_pool.as_ref()
-    }
-
-    /// Makes `rng` repeatable: with one seed, an executable always draws the same numbers. Without a seed, every
-    /// execution draws new ones. The devices of a cluster draw different numbers even from one seed.
-    pub fn with_seed(mut self, seed: u64) -> Self {
-        self.seed = Some(seed);
-        self
-    }
-
-    /// The counter that an execution's random draws start from. Without a seed each call gives another, so an execution
-    /// asks once.
-    ///
-    /// The draws count up in the low half, which starts where XLA's does. The high half tells the streams apart.
-    #[doc(hidden)]
-    pub fn initial_rng_state(&self, communicator: Option<&dyn Communicator>) -> u128 {
-        const XLA_INITIAL_STATE: u128 = 0x701_2395;
-        // A step of 2^64 over the golden ratio keeps the devices' streams far from those of neighbouring seeds.
-        const DEVICE_STEP: u64 = 0x9E37_79B9_7F4A_7C15;
-        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(()));
-        let device = communicator.map_or(0, Communicator::device) as u64;
-        u128::from(seed.wrapping_add(device.wrapping_mul(DEVICE_STEP))) << 64 | XLA_INITIAL_STATE
-    }
-
-    #[doc(hidden)]
-    pub fn with_communicator(mut self, communicator: Arc<dyn Communicator>) -> Self {
-        self.communicator = Some(communicator);
-        self
-    }
-
-    /// The communicator for an executable with this signature. One of a single device needs none.
-    #[doc(hidden)]
-    #[inline]
-    pub fn communicator(&self, signature: &Signature) -> Result<Option<&dyn Communicator>, CollectiveError> {
-        let communicator = self.communicator.as_deref();
-        match (signature.device_count(), communicator.map_or(1, Communicator::device_count)) {
-            (1, _) => Ok(None),
-            (expected, actual) if expected == actual => Ok(communicator),
-            (expected, actual) => Err(CollectiveError::DeviceCount { expected, actual }),
-        }
-    }
-
-    #[doc(hidden)]
-    pub fn with_observer(mut self, observer: Arc<dyn Observer>) -> Self {
-        self.observer = Some(observer);
-        self
-    }
-
-    #[doc(hidden)]
-    #[inline]
-    pub fn observer(&self) -> Option<&dyn Observer> {
-        self.observer.as_deref()
-    }
-
-    #[doc(hidden)]
-    pub fn with_tracer(mut self, tracer: Arc<dyn Tracer>) -> Self {
-        self.tracer = Some(tracer);
-        self
-    }
-
-    #[doc(hidden)]
-    pub fn without_tracer(self) -> Self {
-        Self { tracer: None, ..self }
-    }
-
-    #[doc(hidden)]
-    #[inline]
-    pub fn tracer(&self) -> Option<&dyn Tracer> {
-        self.tracer.as_deref()
-    }
-}
-
-impl fmt::Debug for ExecuteOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ExecuteOptions")
-            .field("thread_pool", &self.thread_pool)
-            .field("seed", &self.seed)
-            .finish_non_exhaustive()
-    }
-}
-
 /// Why an execution failed. The executable can still be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -268,4 +180,16 @@ pub enum ExecuteError {
     /// A failure particular to one kind of executable.
     #[error(transparent)]
     Backend(Box<dyn std::error::Error + Send + Sync>),
+    /// The execution's [token](crate::CancelToken) was cancelled.
+    #[error("the execution was cancelled")]
+    Cancelled,
+    /// The execution had not ended by its [deadline](ExecuteOptions::with_deadline).
+    #[error("the execution did not end by its deadline")]
+    DeadlineExceeded,
+    /// A queue's own thread tried to wait for an execution that only that thread can run.
+    #[error("a custom call or a callback cannot wait for a later execution of the queue that it runs on")]
+    Deadlock,
+    /// Helio panicked, which is a bug in Helio.
+    #[error("internal error: {message}")]
+    Internal { message: String },
 }

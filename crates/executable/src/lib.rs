@@ -1,4 +1,4 @@
-//! What every executable shares: buffers, signatures, targets and custom calls.
+//! The interface of every executable: buffers, signatures, targets, options and custom calls.
 //! This crate never depends on LLVM, on the passes or on a runtime.
 
 #![warn(missing_docs)]
@@ -9,34 +9,44 @@ mod collective;
 #[expect(missing_docs, reason = "the facade does not export these")]
 mod debug_info;
 mod device_buffer;
+mod element;
 mod execute;
 mod interop;
 mod observer;
+mod options;
+mod panic;
+mod pending;
 mod registry;
 mod signature;
+mod stop;
 mod storage;
 mod target;
 #[expect(missing_docs, reason = "the facade does not export these")]
 mod tracer;
 mod view;
 
-pub use buffer::{Buffer, BufferError, BufferPool, Element};
+pub use buffer::{Buffer, BufferError, SMALL_BUFFER_BYTES};
 pub use call::{Call, CallError, CallSite, CustomCall, HandlerError, Operand, Workers};
-pub use collective::{CollectiveError, Communicator, DeviceId, Exchange, Pattern, Transfers};
+pub use collective::{CollectiveError, Communicator, DeviceId, Exchange, Leakable, Pattern, Transfers};
 pub use debug_info::{BufferHome, DebugInfo, InstructionRef, PlannedBuffer, ThunkOrigin, ThunkSummary, TracedProgram};
 pub use device_buffer::{DeviceArray, DeviceBuffer};
-pub use execute::{Argument, Executable, ExecuteError, ExecuteOptions, execute_and_copy};
+pub use element::{Element, NativeType};
+pub use execute::{Argument, Executable, ExecuteError, execute_and_copy};
 pub use half::{bf16, f16};
 pub use hlo_ir::{Attribute, AttributeError, Attributes};
 pub use num_complex::Complex;
 pub use observer::Observer;
+pub use options::ExecuteOptions;
+pub use panic::catch_panic;
+pub use pending::{Completion, Enqueued, PendingBuffer, Promise, execute_when_ready};
 pub use registry::{CustomCallError, CustomCallRegistry};
 pub use signature::{ArgumentError, Signature, SignatureError};
-pub use storage::BUFFER_ALIGNMENT;
+pub use stop::{CancelToken, StopFlag, StopReason};
+pub use storage::{BUFFER_ALIGNMENT, Storage};
 pub use target::{HostError, Platform, ResolvedTarget, TargetError, TargetMachineOptions, check_host};
 pub use tracer::{DeviceCounts, ThreadRole, TracedDevice, Tracer};
 pub use view::{BufferView, BufferViewMut};
 
-/// Keeps a trait that the facade exports from being implemented outside Helio, so that it can gain methods. The facade
-/// does not export this one.
+/// A supertrait that the facade does not export. A trait that requires it cannot be implemented outside Helio, and so
+/// can gain methods without breaking anyone.
 pub trait Sealed {}

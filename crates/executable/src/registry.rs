@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use crate::call::ExecuteFn;
-use crate::{Call, CallSite, CustomCall, HandlerError, Platform};
+use crate::{Call, CallSite, CustomCall, HandlerError, Platform, catch_panic};
 
 /// Why a custom call could not be loaded or run.
 #[derive(Debug, thiserror::Error)]
@@ -95,7 +94,7 @@ impl CustomCallRegistry {
         let Some(instantiate) = self.handlers.get(&(target.clone(), platform)) else {
             return Err(CustomCallError::Missing { platform, targets: vec![target] });
         };
-        match catch_panic(&target, || instantiate(&site))? {
+        match catch_handler_panic(&target, || instantiate(&site))? {
             Ok(execute) => Ok(CustomCall::new(site, execute)),
             Err(error) => Err(CustomCallError::Refused { target, error }),
         }
@@ -108,9 +107,6 @@ impl fmt::Debug for CustomCallRegistry {
     }
 }
 
-pub(crate) fn catch_panic<T>(target: &str, handler: impl FnOnce() -> T) -> Result<T, CustomCallError> {
-    panic::catch_unwind(AssertUnwindSafe(handler)).map_err(|payload| {
-        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        CustomCallError::Panicked { target: target.to_owned(), message: message.unwrap_or("no message").to_owned() }
-    })
+pub(crate) fn catch_handler_panic<T>(target: &str, handler: impl FnOnce() -> T) -> Result<T, CustomCallError> {
+    catch_panic(handler).map_err(|message| CustomCallError::Panicked { target: target.to_owned(), message })
 }

@@ -115,12 +115,12 @@ impl Signature {
             .with_device_counts(module.config().replica_count, module.config().num_partitions)
     }
 
-    /// The arrays that it takes, on each device.
+    /// The arrays that the executable takes, on each device.
     pub fn parameters(&self) -> &[ArrayShape] {
         &self.parameters
     }
 
-    /// The arrays that it returns, on each device.
+    /// The arrays that the executable returns, on each device.
     pub fn results(&self) -> &[ArrayShape] {
         &self.results
     }
@@ -135,7 +135,7 @@ impl Signature {
         self.num_partitions
     }
 
-    /// Replicas times partitions.
+    /// The number of devices, which is replicas times partitions.
     #[inline]
     pub fn device_count(&self) -> usize {
         self.num_replicas * self.num_partitions
@@ -147,7 +147,7 @@ impl Signature {
         *self.aliased_parameters.get(result)?
     }
 
-    /// Makes the check that an execution starts with.
+    /// Checks the number and the shapes of arguments, as every execution does first.
     pub fn check_arguments<'a>(
         &self,
         arguments: impl ExactSizeIterator<Item = &'a ArrayShape>,

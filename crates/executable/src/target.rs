@@ -91,9 +91,9 @@ pub enum HostError {
 
 /// A target with its defaults filled in, whose features are exactly those that generated code may use.
 pub struct ResolvedTarget {
-    /// With the triple and the CPU under the names that the user gave.
+    /// The target as it is stored, with the triple and the CPU under the names that the user gave.
     pub named: TargetMachineOptions,
-    /// With the baseline CPU, so that LLVM assumes no feature that is not listed.
+    /// The target as LLVM gets it. It has the baseline CPU, so that LLVM assumes no feature that is not listed.
     pub for_llvm: TargetMachineOptions,
 }
 

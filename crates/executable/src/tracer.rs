@@ -1,7 +1,7 @@
 //! What a runtime tells a profiler.
 //!
-//! A thunk goes by its position among those that contain no others, in the order of the program's text: a loop's
-//! condition precedes its body.
+//! A thunk is identified by its position among the leaf thunks, those that contain no others, in the order of the
+//! program's text. A loop's condition precedes its body.
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ pub enum ThreadRole {
     /// The thread that runs the thunks in order.
     Driver,
     /// A thread that joins parallel work, perhaps several times in one thunk.
-    Helper,
+    Worker,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

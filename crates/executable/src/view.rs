@@ -6,44 +6,37 @@ use std::ops::Deref;
 
 use hlo_ir::ArrayShape;
 
-use crate::buffer::check_size;
-use crate::{Argument, Buffer, BufferError, Element};
-
-/// What a program may assume of an argument or a result, whose bytes a `bitcast` can read as any type.
-const VIEW_ALIGNMENT: usize = 8;
-
-fn is_aligned(bytes: &[u8]) -> bool {
-    bytes.as_ptr().addr().is_multiple_of(VIEW_ALIGNMENT)
-}
+use crate::buffer::{check_size, is_aligned};
+use crate::{Argument, Buffer, BufferError, Element, NativeType};
 
 /// An array in memory that the caller owns. It reads like a [`Buffer`], and a reference to it is an [`Argument`].
 ///
 /// Nothing is copied if the memory starts at a multiple of 8 bytes, as the usual allocators' does. Otherwise the view
 /// holds a copy. Large arrays are read fastest from a multiple of 64.
 pub struct BufferView<'a> {
-    /// Only ever lent out as `&Buffer`, which can neither change the memory nor outlive `self`.
+    /// Only lent out as `&Buffer`, which cannot change the memory or outlive `self`. Its clones are copies.
     buffer: Buffer,
     borrow: PhantomData<&'a [u8]>,
 }
 
 impl<'a> BufferView<'a> {
     /// Views elements in row-major order.
-    pub fn from_slice<T: Element>(dims: &[usize], elements: &'a [T]) -> Result<Self, BufferError> {
-        Self::from_bytes(ArrayShape::new(T::TYPE, dims), bytemuck::cast_slice(elements))
+    pub fn from_slice<T: NativeType>(dims: &[usize], elements: &'a [T]) -> Result<Self, BufferError> {
+        Self::from_bytes(ArrayShape::new(T::ELEMENT_TYPE, dims), bytemuck::cast_slice(elements))
     }
 
     /// Views bytes that are as [`Buffer::from_bytes`] takes them.
     pub fn from_bytes(shape: ArrayShape, bytes: &'a [u8]) -> Result<Self, BufferError> {
         check_size(&shape, bytes.len())?;
-        if !is_aligned(bytes) {
+        if !is_aligned(bytes.as_ptr()) {
             return Buffer::from_bytes(shape, bytes).map(Self::from);
         }
-        // SAFETY: the view keeps `bytes` borrowed, and gives out no mutable access to its buffer.
+        // SAFETY: the size and the alignment were just checked, and the view keeps `bytes` borrowed.
         Ok(Self { buffer: unsafe { Buffer::borrowing(shape, bytes) }, borrow: PhantomData })
     }
 }
 
-/// For code that borrows where it can, and copies where it must.
+/// Wraps an owned buffer, so that a function can return either borrowed memory or a copy.
 impl From<Buffer> for BufferView<'_> {
     fn from(buffer: Buffer) -> Self {
         Self { buffer, borrow: PhantomData }
@@ -77,7 +70,8 @@ pub struct BufferViewMut<'a> {
 }
 
 impl<'a> BufferViewMut<'a> {
-    /// Takes the result's elements in row-major order.
+    /// Takes the result's elements in row-major order. A `pred` result is received as bytes, since an execution that
+    /// fails may leave values that are no `bool`.
     pub fn from_slice<T: Element>(dims: &[usize], elements: &'a mut [T]) -> Result<Self, BufferError> {
         Self::from_bytes(ArrayShape::new(T::TYPE, dims), bytemuck::cast_slice_mut(elements))
     }
@@ -101,7 +95,7 @@ impl<'a> BufferViewMut<'a> {
     /// Whether a program can write here directly.
     #[doc(hidden)]
     pub fn is_aligned(&self) -> bool {
-        is_aligned(self.bytes)
+        is_aligned(self.bytes.as_ptr())
     }
 }
 

@@ -17,12 +17,62 @@ fn buffers_are_aligned_zeroed_and_typed() {
 }
 
 #[test]
-fn a_pool_recycles_memory_and_may_be_dropped_first() {
-    let pool = BufferPool::new(ArrayShape::new(U8, &[2]));
-    pool.take().unwrap().as_bytes_mut().copy_from_slice(&[7, 8]);
-    let (recycled, fresh) = (pool.take().unwrap(), pool.take().unwrap());
-    drop(pool);
-    assert_eq!((recycled.as_bytes(), fresh.as_bytes()), (&[7, 8][..], &[0, 0][..]));
+fn clones_share_memory_until_one_is_written() {
+    let elements = vec![1i64, 2, 3];
+    let address = elements.as_ptr().cast();
+    let mut first = Buffer::from_vec(&[3], elements).unwrap();
+    let mut second = first.clone();
+    assert_eq!([first.as_bytes().as_ptr(), second.as_bytes().as_ptr()], [address; 2]);
+    assert!(Argument::from(first.clone()).take_donated().is_none());
+    first.as_mut_slice::<i64>().unwrap()[0] = 7;
+    second.as_mut_slice::<i64>().unwrap()[1] = 8;
+    assert_eq!((first.as_slice(), second.as_slice()), (Ok(&[7i64, 2, 3][..]), Ok(&[1i64, 8, 3][..])));
+    assert_eq!(second.as_bytes().as_ptr(), address);
+    assert!(matches!(Buffer::from_vec(&[2], vec![1u8]), Err(BufferError::WrongSize { .. })));
+    assert_eq!(
+        Buffer::from_vec(&[0], Vec::<u8>::new())
+            .unwrap()
+            .with_shape(ArrayShape::new(F32, &[0]))
+            .unwrap()
+            .as_slice::<f32>(),
+        Ok(&[][..])
+    );
+}
+
+#[test]
+fn a_mapping_is_adopted_in_parts_and_never_written() {
+    let mut mapping = memmap2::MmapMut::map_anon(16).unwrap();
+    mapping.iter_mut().zip(0..).for_each(|(byte, value)| *byte = value);
+    let mapping = mapping.make_read_only().unwrap();
+    let address = mapping.as_ptr();
+    let whole = Buffer::from_owner(ArrayShape::new(U8, &[16]), mapping).unwrap();
+    let part = |offset_bytes| whole.sub_buffer(offset_bytes, ArrayShape::new(U8, &[2]));
+    let (mut aligned, unaligned) = (part(8).unwrap(), part(3).unwrap());
+    assert!([15, usize::MAX].map(part).iter().all(|part| matches!(part, Err(BufferError::WrongSize { .. }))));
+    drop(whole);
+    assert_eq!((aligned.as_bytes().as_ptr(), unaligned.as_bytes()), (address.wrapping_add(8), &[3, 4][..]));
+    aligned.as_bytes_mut()[0] = 0;
+    assert_eq!(aligned.as_bytes(), [0, 9]);
+}
+
+#[test]
+fn the_clone_of_a_view_outlives_the_borrow() {
+    let mut elements = vec![1u64, 2];
+    let view = BufferView::from_slice(&[2], &elements).unwrap();
+    let (whole, part) = (Buffer::clone(&view), view.sub_buffer(8, ArrayShape::new(U8, &[1])).unwrap());
+    drop(view);
+    elements.fill(0);
+    assert_eq!((whole.as_slice(), part.as_bytes()), (Ok(&[1u64, 2][..]), &[2][..]));
+}
+
+#[test]
+fn predicates_are_viewed_as_bool_only_if_they_are_zero_or_one() {
+    let mut mask = Buffer::from_vec(&[2], vec![true, false]).unwrap();
+    mask.as_mut_slice::<bool>().unwrap()[1] = true;
+    assert_eq!((mask.shape().to_string().as_str(), mask.as_slice()), ("pred[2]", Ok(&[true, true][..])));
+    mask.as_bytes_mut()[0] = 2;
+    assert!(matches!(mask.as_slice::<bool>(), Err(BufferError::InvalidPred { .. })));
+    assert!(matches!(mask.as_mut_slice::<bool>(), Err(BufferError::InvalidPred { .. })));
 }
 
 #[test]

@@ -34,8 +34,9 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
     let mut lowerer = lower::Lowerer::new(options, host);
     let Planned { steps, placement, constants } = compilation.plan(module, &mut lowerer)?;
 
-    let (kernels, thunks) = (lowerer.kernels.all(), thunks::of_steps(&steps, &placement, &mut compilation.origins));
-    compilation.dump.write("thunks.txt", || thunks::describe(&thunks, 0))?;
+    let kernels = lowerer.kernels.all();
+    let thunks = backend::emit_thunks(&steps, &placement, &mut thunks::GpuThunks, &mut compilation.origins);
+    compilation.dump.write("thunks.txt", || backend::describe_thunks(&thunks, thunks::describe))?;
     compilation.dump.write("kernels.txt", || lowerer.kernels.to_string())?;
     compilation.lap("thunks");
 

@@ -1,30 +1,32 @@
-//! The thunks that the host only enqueues, in their validated form.
+//! Commands: the work that the host enqueues on a stream without waiting for it.
 
 use std::sync::Arc;
+
+use runtime_core::{BoundKernel, Concurrency, Invalid, Label, Place, require};
 
 use crate::device::{
     Address, DeviceError, KernelHandle, MAX_BLOCKS, MAX_PARAMETER_BYTES, MAX_THREADS_PER_BLOCK, Stream,
 };
-use crate::error::{Invalid, require};
 use crate::gemm::BoundGemm;
-use crate::label::Label;
-use crate::places::{Access, Binder, Place, require_disjoint};
-use crate::program::{Launch, Slice};
+use crate::ops::Binder;
+use crate::program::Launch;
 
 pub(crate) struct Command {
-    pub(crate) label: Label,
+    pub(crate) label: Arc<Label>,
     pub(crate) kind: CommandKind,
 }
 
+/// No command is empty: its sizes and its number of blocks are not zero.
+#[derive(Clone)]
 pub(crate) enum CommandKind {
     Launch {
-        kernel: usize,
+        kernel: BoundKernel<KernelHandle>,
+        argument_count: usize,
         blocks: u32,
         threads_per_block: u32,
-        places: Box<[Place]>,
         scalars: Box<[u64]>,
     },
-    Gemm(Box<BoundGemm>),
+    Gemm(Arc<BoundGemm>),
     Copy {
         from: Place,
         to: Place,
@@ -35,55 +37,35 @@ pub(crate) enum CommandKind {
         byte: u8,
         size_bytes: usize,
     },
-    /// So few trips that they can be spelled out in a graph.
+    /// A loop with so few trips that a graph can hold all of them.
     Repeat {
         trips: u64,
         body: Arc<[Command]>,
     },
 }
 
-/// The constructors give `None` for a valid thunk that has nothing to do.
 impl CommandKind {
-    pub(crate) fn launch(launch: &Launch, binder: &Binder<'_>) -> Result<Option<Self>, Invalid> {
-        let &Launch { kernel, blocks, threads_per_block, ref reads, ref writes, ref scalars } = launch;
-        require!(kernel < binder.kernel_count(), "there is no kernel {kernel}");
+    /// Returns `None` for a valid launch without blocks.
+    pub(crate) fn launch(launch: &Launch, binder: &mut Binder<'_>) -> Result<Option<Self>, Invalid> {
+        let &Launch { ref call, blocks, threads_per_block, ref scalars } = launch;
         require!(blocks <= MAX_BLOCKS, "it has {blocks} blocks, and a grid has at most {MAX_BLOCKS}");
         require!(
             (1..=MAX_THREADS_PER_BLOCK).contains(&threads_per_block),
             "its blocks have {threads_per_block} threads, and a block has from 1 to {MAX_THREADS_PER_BLOCK}"
         );
-        let parameter_bytes = (reads.len() + writes.len() + scalars.len()) * size_of::<u64>();
+        let argument_count = call.reads.len() + call.writes.len();
+        let parameter_bytes = (argument_count + scalars.len()) * size_of::<u64>();
         require!(
             parameter_bytes <= MAX_PARAMETER_BYTES,
             "its parameters take {parameter_bytes} bytes, and a kernel has at most {MAX_PARAMETER_BYTES}"
         );
-        let reads = reads.iter().map(|&slice| binder.slice(slice, Access::Read));
-        let places = reads.chain(writes.iter().map(|&slice| binder.slice(slice, Access::Write)));
-        let places = places.collect::<Result<_, _>>()?;
-        Ok((blocks > 0).then(|| Self::Launch {
-            kernel,
-            blocks,
-            threads_per_block,
-            places,
-            scalars: scalars[..].into(),
-        }))
-    }
-
-    pub(crate) fn copy(from: Slice, to: Slice, binder: &Binder<'_>) -> Result<Option<Self>, Invalid> {
-        let size_bytes = to.size_bytes;
-        require!(from.size_bytes == size_bytes, "it copies {} bytes to {size_bytes}", from.size_bytes);
-        require_disjoint(&[from], &[to])?;
-        let (from, to) = (binder.slice(from, Access::Read)?, binder.slice(to, Access::Write)?);
-        Ok((size_bytes > 0).then_some(Self::Copy { from, to, size_bytes }))
-    }
-
-    pub(crate) fn memset(to: Slice, byte: u8, binder: &Binder<'_>) -> Result<Option<Self>, Invalid> {
-        let (size_bytes, to) = (to.size_bytes, binder.slice(to, Access::Write)?);
-        Ok((size_bytes > 0).then_some(Self::Memset { to, byte, size_bytes }))
+        let kernel = binder.kernel(call, if blocks > 1 { Concurrency::Parallel } else { Concurrency::Serial })?;
+        let scalars = scalars[..].into();
+        Ok((blocks > 0).then_some(Self::Launch { kernel, argument_count, blocks, threads_per_block, scalars }))
     }
 }
 
-/// How many calls it takes to enqueue `commands`.
+/// How many calls of the driver it takes to enqueue `commands`.
 pub(crate) fn call_count(commands: &[Command]) -> u64 {
     let count = |command: &Command| match &command.kind {
         CommandKind::Repeat { trips, body } => trips * call_count(body),
@@ -92,57 +74,72 @@ pub(crate) fn call_count(commands: &[Command]) -> u64 {
     commands.iter().map(count).sum()
 }
 
-/// The stream of one execution, with what its commands refer to.
-pub(crate) struct Queue<'a> {
-    pub(crate) stream: &'a mut dyn Stream,
-    pub(crate) kernels: &'a [KernelHandle],
-    pub(crate) bases: &'a [Address],
-    pub(crate) parameters: &'a mut Vec<u64>,
+/// The start of each allocation of an execution, in the binder's order.
+#[derive(Clone, Copy)]
+pub(crate) struct Bases<'a>(pub(crate) &'a [Address]);
+
+impl Bases<'_> {
+    pub(crate) fn address(self, place: Place) -> Address {
+        self.0[place.base] + place.offset_bytes as u64
+    }
 }
 
-impl Queue<'_> {
+/// The stream of one execution, with what its commands refer to.
+pub(crate) struct CommandStream<'a> {
+    pub(crate) stream: &'a mut dyn Stream,
+    pub(crate) bases: Bases<'a>,
+    pub(crate) kernel_arguments: &'a [Place],
+    /// The parameters of the latest launch, kept so that a launch allocates nothing.
+    pub(crate) parameters: Vec<u64>,
+}
+
+impl CommandStream<'_> {
     /// # Safety
-    /// The kernels and the bases are those of the commands' program, and live until the stream is synchronized.
+    /// The bases and the kernel arguments are those of the commands' program. The bases and the program's code live
+    /// until the stream is synchronized.
     pub(crate) unsafe fn enqueue(&mut self, commands: &[Command]) -> Result<(), DeviceError> {
-        let bases = self.bases;
-        for Command { label, kind } in commands {
-            // SAFETY: every place was checked against the size of its base, and the loader vouched for the kernels.
-            let enqueued = unsafe {
-                match *kind {
-                    CommandKind::Launch { kernel, blocks, threads_per_block, ref places, ref scalars } => {
-                        self.parameters.clear();
-                        self.parameters.extend(places.iter().map(|place| place.address(bases)));
-                        self.parameters.extend(scalars);
-                        self.stream.launch(self.kernels[kernel], blocks, threads_per_block, self.parameters)
-                    }
-                    CommandKind::Gemm(ref gemm) => self.stream.gemm(&gemm.call(bases)),
-                    CommandKind::Copy { from, to, size_bytes } => {
-                        self.stream.copy(from.address(bases), to.address(bases), size_bytes)
-                    }
-                    CommandKind::Memset { to, byte, size_bytes } => {
-                        self.stream.memset(to.address(bases), byte, size_bytes)
-                    }
-                    CommandKind::Repeat { trips, ref body } => (0..trips).try_for_each(|_| self.enqueue(body)),
-                }
-            };
-            enqueued.map_err(|error| error.at(&label.name))?;
-        }
-        Ok(())
+        // SAFETY: the caller promises the same.
+        commands.iter().try_for_each(|command| unsafe { self.enqueue_one(&command.kind, &command.label) })
     }
 
-    /// Waits for all earlier work.
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(crate) unsafe fn enqueue_one(&mut self, command: &CommandKind, label: &Label) -> Result<(), DeviceError> {
+        let bases = self.bases;
+        // SAFETY: the binder checked every place against the size of its base, and the loader vouched for the kernels.
+        let enqueued = unsafe {
+            match *command {
+                CommandKind::Launch { kernel, argument_count, blocks, threads_per_block, ref scalars } => {
+                    let places = &self.kernel_arguments[kernel.first_argument..][..argument_count];
+                    self.parameters.clear();
+                    self.parameters.extend(places.iter().map(|&place| bases.address(place)));
+                    self.parameters.extend(scalars);
+                    self.stream.launch(kernel.function, blocks, threads_per_block, &self.parameters)
+                }
+                CommandKind::Gemm(ref gemm) => self.stream.gemm(&gemm.call(bases)),
+                CommandKind::Copy { from, to, size_bytes } => {
+                    self.stream.copy(bases.address(from), bases.address(to), size_bytes)
+                }
+                CommandKind::Memset { to, byte, size_bytes } => self.stream.memset(bases.address(to), byte, size_bytes),
+                CommandKind::Repeat { trips, ref body } => (0..trips).try_for_each(|_| self.enqueue(body)),
+            }
+        };
+        enqueued.map_err(|error| error.at(&label.name))
+    }
+
+    /// Copies bytes to the host, after all earlier work.
     ///
     /// # Safety
     /// `from` was bound, for at least this size, in the program of the bases.
     pub(crate) unsafe fn download(&mut self, from: Place, to: &mut [u8]) -> Result<(), DeviceError> {
         // SAFETY: the caller vouches for the range.
-        if to.is_empty() { Ok(()) } else { unsafe { self.stream.download(from.address(self.bases), to) } }
+        if to.is_empty() { Ok(()) } else { unsafe { self.stream.download(self.bases.address(from), to) } }
     }
 
     /// # Safety
     /// `to` was bound for writing, for at least this size, in the program of the bases.
     pub(crate) unsafe fn upload(&mut self, from: &[u8], to: Place) -> Result<(), DeviceError> {
         // SAFETY: the caller vouches for the range.
-        if from.is_empty() { Ok(()) } else { unsafe { self.stream.upload(from, to.address(self.bases)) } }
+        if from.is_empty() { Ok(()) } else { unsafe { self.stream.upload(from, self.bases.address(to)) } }
     }
 }

@@ -2,23 +2,24 @@
 
 use std::sync::Arc;
 
-use cpu_runtime::CpuExecutable;
+use cpu_runtime::{CpuDevice, CpuExecutable};
 use executable::{
-    Argument, Buffer, BufferPool, CallSite, CustomCallError, CustomCallRegistry, Executable, ExecuteError,
-    ExecuteOptions, Operand, Platform, TargetMachineOptions,
+    Argument, Buffer, CallSite, CustomCallError, CustomCallRegistry, Executable, ExecuteError, ExecuteOptions, Operand,
+    Platform, TargetMachineOptions,
 };
 use hlo_ir::ArrayShape;
+use runtime_core::{Access, Invalid, Place, require, require_disjoint};
 
 use crate::LoadError;
-use crate::commands::Queue;
-use crate::error::{Invalid, require};
-use crate::places::{Access, Binder, Place, require_disjoint};
-use crate::program::{Callee, CustomCall, HostProgram, Program, Slice, Thunk};
+use crate::commands::CommandStream;
+use crate::ops::Binder;
+use crate::program::{Callee, CustomCall, HostProgram, Program, Slice};
 
 /// What the custom calls of one program may call, and the one target that they all share.
 pub(crate) struct Callees<'a> {
     registry: &'a CustomCallRegistry,
     target: &'a Arc<TargetMachineOptions>,
+    host: &'a Arc<CpuDevice>,
     host_programs: Vec<Arc<CpuExecutable>>,
 }
 
@@ -28,17 +29,17 @@ impl<'a> Callees<'a> {
     pub(crate) unsafe fn load(
         program: &Program,
         target: &'a Arc<TargetMachineOptions>,
+        host: &'a Arc<CpuDevice>,
         registry: &'a CustomCallRegistry,
     ) -> Result<Self, LoadError> {
-        let mut callees = Self { registry, target, host_programs: Vec::new() };
-        let targets = program.all_thunks().filter_map(Thunk::custom_call_target);
-        let for_cpu = targets.filter(|target| callees.platform_of(target) == Platform::Cpu);
+        let mut callees = Self { registry, target, host, host_programs: Vec::new() };
+        let for_cpu = program.custom_call_targets().filter(|target| callees.platform_of(target) == Platform::Cpu);
         if let Err(CustomCallError::Missing { targets, .. }) = registry.check_targets(Platform::Cpu, for_cpu) {
             return Err(LoadError::MissingCustomCalls(CustomCallError::Missing { platform: Platform::Gpu, targets }));
         }
         for (index, HostProgram { program, signature }) in program.host_programs.iter().cloned().enumerate() {
             // SAFETY: the caller vouches for the code.
-            let loaded = unsafe { CpuExecutable::load(program, signature, target, registry) };
+            let loaded = unsafe { CpuExecutable::load(program, signature, target, host, registry) };
             callees.host_programs.push(loaded.map_err(|error| LoadError::HostProgram { index, error })?.into());
         }
         Ok(callees)
@@ -61,9 +62,9 @@ impl<'a> Callees<'a> {
     }
 }
 
-pub(crate) struct CustomCallThunk {
-    instruction: String,
-    operands: Vec<(BufferPool, Place)>,
+pub(crate) struct BoundCustomCall {
+    host: Arc<CpuDevice>,
+    operands: Vec<(ArrayShape, Place)>,
     results: Vec<Place>,
     function: Function,
 }
@@ -73,21 +74,21 @@ enum Function {
         handler: executable::CustomCall,
         /// For each operand, the result that aliases it.
         aliases: Vec<Option<usize>>,
-        result_pools: Vec<BufferPool>,
+        result_shapes: Vec<ArrayShape>,
     },
     HostProgram(Arc<CpuExecutable>),
 }
 
-impl CustomCallThunk {
+impl BoundCustomCall {
     pub(crate) fn new(
-        instruction: String,
+        name: &str,
         call: &CustomCall,
         binder: &Binder<'_>,
         callees: &Callees<'_>,
     ) -> Result<Self, LoadError> {
-        let locate = |invalid: Invalid| invalid.of_thunk(&instruction);
+        let locate = |invalid: Invalid| invalid.of_thunk(name);
         let bind = |arrays: &[(ArrayShape, Slice)], access| {
-            let places = arrays.iter().map(|(shape, slice)| binder.bytes(*slice, access, shape.size_bytes()));
+            let places = arrays.iter().map(|(shape, slice)| binder.array(*slice, access, shape.size_bytes(), 1));
             places.collect::<Result<Vec<_>, _>>().map_err(locate)
         };
         let (operands, results) = (bind(&call.operands, Access::Read)?, bind(&call.results, Access::Write)?);
@@ -107,47 +108,50 @@ impl CustomCallThunk {
                     callees.target,
                 );
                 let handler = callees.registry.instantiate(callees.platform_of(target), site);
-                let handler =
-                    handler.map_err(|error| LoadError::CustomCall { instruction: instruction.clone(), error })?;
+                let handler = handler.map_err(|error| LoadError::CustomCall { instruction: name.to_owned(), error })?;
                 let aliases = call.operands.iter().map(|operand| aliasing_result(call, operand)).collect();
-                let result_pools = shapes(&call.results).into_iter().map(BufferPool::new).collect();
-                (shapes(&call.operands), Function::Handler { handler, aliases, result_pools })
+                (shapes(&call.operands), Function::Handler { handler, aliases, result_shapes: shapes(&call.results) })
             }
         };
-        let operands = operand_shapes.into_iter().map(BufferPool::new).zip(operands).collect();
-        Ok(Self { instruction, operands, results, function })
+        let operands = operand_shapes.into_iter().zip(operands).collect();
+        Ok(Self { host: Arc::clone(callees.host), operands, results, function })
     }
 
     /// # Safety
-    /// The queue's bases are those of this thunk's program.
-    #[inline(never)]
-    pub(crate) unsafe fn run(&self, queue: &mut Queue<'_>, options: &ExecuteOptions) -> Result<(), Box<ExecuteError>> {
-        let on_device = |error: crate::device::DeviceError| ExecuteError::from(error.at(&self.instruction));
+    /// The bases of `commands` are those of this call's program.
+    pub(crate) unsafe fn run(
+        &self,
+        name: &str,
+        commands: &mut CommandStream<'_>,
+        options: &ExecuteOptions,
+    ) -> Result<(), ExecuteError> {
+        let on_device = |error: crate::device::DeviceError| ExecuteError::from(error.at(name));
         // A call without operands must still come after the work before it.
-        queue.stream.synchronize().map_err(on_device)?;
+        commands.stream.synchronize().map_err(on_device)?;
         let mut operands = Vec::with_capacity(self.operands.len());
-        for (pool, place) in &self.operands {
-            let operand = operands.push_mut(pool.take().map_err(ExecuteError::from)?);
-            // SAFETY: it was bound for this size.
-            unsafe { queue.download(*place, operand.as_bytes_mut()) }.map_err(on_device)?;
+        for (shape, place) in &self.operands {
+            let operand = operands.push_mut(self.host.allocate_buffer(shape)?);
+            // SAFETY: the place was bound for this size.
+            unsafe { commands.download(*place, operand.as_bytes_mut()) }.map_err(on_device)?;
         }
-        for (result, place) in self.call(operands, options)?.iter().zip(&self.results) {
-            // SAFETY: it was bound for this size.
-            unsafe { queue.upload(result.as_bytes(), *place) }.map_err(on_device)?;
+        for (result, place) in self.call(name, operands, options)?.iter().zip(&self.results) {
+            // SAFETY: the place was bound for this size.
+            unsafe { commands.upload(result.as_bytes(), *place) }.map_err(on_device)?;
         }
         Ok(())
     }
 
-    fn call(&self, operands: Vec<Buffer>, options: &ExecuteOptions) -> Result<Vec<Buffer>, ExecuteError> {
-        let (handler, aliases, result_pools) = match &self.function {
+    fn call(&self, name: &str, operands: Vec<Buffer>, options: &ExecuteOptions) -> Result<Vec<Buffer>, ExecuteError> {
+        let (handler, aliases, result_shapes) = match &self.function {
             Function::HostProgram(program) => {
-                // To a tracer, all of it is this one thunk.
+                // A tracer sees the whole host program as this one thunk.
                 let options = options.clone().without_tracer();
                 return program.execute(operands.into_iter().map(Argument::Donated).collect(), &options);
             }
-            Function::Handler { handler, aliases, result_pools } => (handler, aliases, result_pools),
+            Function::Handler { handler, aliases, result_shapes } => (handler, aliases, result_shapes),
         };
-        let mut results = result_pools.iter().map(BufferPool::take).collect::<Result<Vec<_>, _>>()?;
+        let mut results =
+            result_shapes.iter().map(|shape| self.host.allocate_buffer(shape)).collect::<Result<Vec<_>, _>>()?;
         let passed = operands.iter().zip(aliases).map(|(operand, alias)| match *alias {
             Some(result) => {
                 results[result].as_bytes_mut().copy_from_slice(operand.as_bytes());
@@ -157,7 +161,7 @@ impl CustomCallThunk {
         });
         let passed: Vec<_> = passed.collect();
         let called = handler.execute(passed, results.iter_mut().map(Buffer::as_bytes_mut));
-        called.map_err(|error| ExecuteError::CustomCall { instruction: self.instruction.clone(), error })?;
+        called.map_err(|error| ExecuteError::CustomCall { instruction: name.to_owned(), error })?;
         Ok(results)
     }
 }

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use executable::{Communicator, ExecuteError};
+use executable::{BufferError, Communicator, ExecuteError};
 use hlo_ir::ElementType;
 
 /// A position in device memory. Zero is never inside an allocation.
@@ -23,6 +23,9 @@ pub enum DeviceError {
     Unavailable(String),
     #[error("cannot allocate {size_bytes} bytes on the GPU")]
     OutOfMemory { size_bytes: usize },
+    /// The device's memory limit is reached, or host memory has run out.
+    #[error(transparent)]
+    Buffer(#[from] BufferError),
     /// The PTX is refused, or lacks a kernel.
     #[error("{0}")]
     InvalidCode(String),
@@ -63,7 +66,7 @@ pub trait Device: Send + Sync {
         false
     }
 
-    /// The same for two devices exactly if each can use the other's allocations.
+    /// Two devices return the same number exactly if each can use the other's allocations.
     fn address_space(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }

@@ -1,6 +1,7 @@
 //! Why a program cannot be loaded or run.
 
 use executable::{CustomCallError, ExecuteError};
+use runtime_core::InvalidThunk;
 
 use crate::device::DeviceError;
 
@@ -9,8 +10,8 @@ use crate::device::DeviceError;
 pub enum LoadError {
     #[error("the executable is for sm_{needed} or later, and {device} is sm_{actual}")]
     OldDevice { needed: u32, device: String, actual: u32 },
-    #[error("thunk {thunk:?} is invalid: {reason}")]
-    InvalidThunk { thunk: String, reason: String },
+    #[error(transparent)]
+    InvalidThunk(#[from] InvalidThunk),
     #[error("PTX module {object} cannot be loaded: {reason}")]
     InvalidObject { object: usize, reason: String },
     #[error("host computation {index}: {error}")]
@@ -23,29 +24,12 @@ pub enum LoadError {
     Device(#[from] DeviceError),
 }
 
-/// What is wrong with a thunk. Whoever knows which one turns it into a [`LoadError`].
-#[derive(Debug)]
-pub(crate) struct Invalid(pub(crate) String);
-
-impl Invalid {
-    pub(crate) fn of_thunk(self, name: &str) -> LoadError {
-        LoadError::InvalidThunk { thunk: name.to_owned(), reason: self.0 }
-    }
-}
-
-macro_rules! require {
-    ($condition:expr, $($message:tt)*) => {
-        if !$condition {
-            return Err($crate::error::Invalid(format!($($message)*)));
-        }
-    };
-}
-
-pub(crate) use require;
-
 impl From<DeviceError> for ExecuteError {
     fn from(error: DeviceError) -> Self {
-        Self::Backend(error.into())
+        match error {
+            DeviceError::Buffer(error) => Self::Buffer(error),
+            other => Self::Backend(other.into()),
+        }
     }
 }
 

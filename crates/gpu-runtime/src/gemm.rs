@@ -4,16 +4,17 @@
 //! its A is the right operand, and nothing is moved.
 
 use hlo_ir::ElementType::{self, BF16, F16, F32, F64};
+use runtime_core::{Access, Invalid, Place, require, require_disjoint};
 
-use crate::device::{Address, ComputeType, GemmCall, GemmMatrix};
-use crate::error::{Invalid, require};
-use crate::places::{Access, Binder, Place, require_disjoint};
+use crate::commands::Bases;
+use crate::device::{ComputeType, GemmCall, GemmMatrix};
+use crate::ops::Binder;
 use crate::program::{Gemm, Matrices};
 
 pub(crate) struct BoundGemm {
-    /// With every address zero.
+    /// The call with every address left zero.
     call: GemmCall,
-    /// Of A, B and C.
+    /// The places of A, B and C.
     places: [Place; 3],
 }
 
@@ -39,9 +40,9 @@ impl BoundGemm {
         Ok(Self { call, places: [a_place, b_place, c_place] })
     }
 
-    pub(crate) fn call(&self, bases: &[Address]) -> GemmCall {
+    pub(crate) fn call(&self, bases: Bases<'_>) -> GemmCall {
         let mut call = self.call;
-        [call.a.address, call.b.address, call.c.address] = self.places.map(|place| place.address(bases));
+        [call.a.address, call.b.address, call.c.address] = self.places.map(|place| bases.address(place));
         call
     }
 }
@@ -65,13 +66,7 @@ fn bind(
         leading_dimension: narrow(leading_stride)?,
         batch_stride: narrow(batch_stride)?,
     };
-    let element_bytes = element_type.size_bytes();
-    require!(
-        slice.offset_bytes.is_multiple_of(element_bytes),
-        "offset {} is not aligned for {element_type}",
-        slice.offset_bytes
-    );
     let last_matrix = (batch - 1).saturating_mul(batch_stride);
     let element_count = last_matrix.saturating_add((strided - 1) * leading_stride + contiguous);
-    Ok((matrix, binder.bytes(slice, access, element_count.saturating_mul(element_bytes))?))
+    Ok((matrix, binder.array(slice, access, element_count, element_type.size_bytes())?))
 }

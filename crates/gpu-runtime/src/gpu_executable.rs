@@ -1,63 +1,50 @@
-//! A loaded program, and the memory of its executions.
+//! A loaded program. Each execution borrows its memory and a stream from the GPU.
 
-use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::{fmt, mem};
 
 use executable::{
-    Argument, ArgumentError, Buffer, BufferPool, CustomCallRegistry, DeviceBuffer, Executable, ExecuteError,
-    ExecuteOptions, Signature, TargetMachineOptions,
+    Argument, ArgumentError, Buffer, CustomCallRegistry, DeviceBuffer, Executable, ExecuteError, ExecuteOptions,
+    Signature, TargetMachineOptions,
 };
+use runtime_core::{BoundThunk, Lifetime, Place, all_operations, all_thunks, bind_thunks, run_thunks};
 
-use crate::commands::Queue;
+use crate::commands::{Bases, CommandStream};
 use crate::custom_call::Callees;
-use crate::device::{Address, Blas, DeviceError, Stream};
-use crate::graphs::GraphSets;
-use crate::memory::{GpuArray, Memory, lock};
+use crate::device::{Blas, DeviceError, Stream};
+use crate::memory::{GpuArray, Memory};
 use crate::modules::Modules;
-use crate::places::Binder;
-use crate::program::{Program, ThunkKind};
-use crate::steps::{Run, Step, StepBuilder};
+use crate::ops::{self, Binder, BoundOp};
+use crate::program::{GpuOp, Program, ThunkKind};
+use crate::runner::GpuRunner;
+use crate::streams::PooledStream;
 use crate::tracing::Tracing;
-use crate::{Gpu, LoadError};
+use crate::{Gpu, LoadError, batching};
 
 /// A program that is ready to run on one GPU.
 pub struct GpuExecutable {
     signature: Signature,
     /// The host. Every custom call shares it.
     target: Arc<TargetMachineOptions>,
-    steps: Vec<Step>,
+    /// The thunks one by one, for an execution that is observed or traced.
+    thunks: Box<[BoundThunk<BoundOp>]>,
+    /// The same thunks with their commands in batches, for any other execution.
+    batched_thunks: Box<[BoundThunk<BoundOp>]>,
     graph_count: usize,
+    kernel_arguments: Box<[Place]>,
     blas: Blas,
     has_collectives: bool,
     temp_bytes: usize,
-    host_result_pools: Vec<BufferPool>,
-    /// As many as have ever run at once.
-    idle_workspaces: Mutex<Vec<Workspace>>,
     constants: Vec<Memory>,
-    modules: Modules,
+    modules: Arc<Modules>,
     gpu: Arc<Gpu>,
-}
-
-/// What one execution needs besides its arguments and results. Dropping the stream waits for it, so it comes first.
-struct Workspace {
-    stream: Box<dyn Stream>,
-    graphs: GraphSets,
-    /// Allocated by its first execution.
-    temp: Option<Memory>,
-    bases: Vec<Address>,
-    kernel_parameters: Vec<u64>,
-}
-
-impl Workspace {
-    fn new(gpu: &Gpu, blas: Blas) -> Result<Self, DeviceError> {
-        let (graphs, temp, bases, kernel_parameters) = Default::default();
-        Ok(Self { stream: gpu.device().create_stream(blas)?, graphs, temp, bases, kernel_parameters })
-    }
 }
 
 /// An argument in the memory of the GPU.
 enum Input<'a> {
     Borrowed(&'a Memory),
+    /// It was donated, but a clone still refers to it.
+    Shared(Arc<GpuArray>),
     Owned(Memory),
     /// It has become the result that aliases it.
     Taken,
@@ -67,6 +54,7 @@ impl Input<'_> {
     fn memory(&self) -> Option<&Memory> {
         match self {
             Self::Borrowed(memory) => Some(memory),
+            Self::Shared(array) => Some(&array.memory),
             Self::Owned(memory) => Some(memory),
             Self::Taken => None,
         }
@@ -74,8 +62,8 @@ impl Input<'_> {
 }
 
 impl GpuExecutable {
-    /// Validates `program`, instantiates its custom calls, loads its PTX, uploads its constants and starts cuBLAS if it
-    /// is needed. Temporary memory is allocated by the first execution.
+    /// Loads the program's PTX, validates its thunks, instantiates its custom calls, uploads its constants and starts
+    /// cuBLAS if the program needs it.
     ///
     /// # Safety
     /// The program's code is to be trusted like a shared library. Each kernel must stay within the slices that it is
@@ -93,22 +81,26 @@ impl GpuExecutable {
             return Err(LoadError::OldDevice { needed, device: properties.name.clone(), actual });
         }
         // SAFETY: the caller vouches for the host programs.
-        let callees = unsafe { Callees::load(&program, &target, registry) }?;
-        let mut builder =
-            StepBuilder { binder: Binder::new(&signature, &program), callees, graph_count: 0, traced_count: 0 };
-        let (steps, graph_count) = (builder.build(&program.thunks, 0)?, builder.graph_count);
-        let has_gemm = program.all_thunks().any(|thunk| matches!(thunk.kind, ThunkKind::Gemm(_)));
+        let callees = unsafe { Callees::load(&program, &target, &gpu.host, registry) }?;
+        let modules = Modules::load(gpu, &program)?;
+        let mut binder = Binder::new(&signature, &program.constants, program.temp_bytes, &modules.kernels);
+        let thunks =
+            bind_thunks(&program.thunks, &mut binder, |name, op, binder| ops::bind(name, op, binder, &callees))?;
+        let (batched_thunks, graph_count) = batching::batch(&thunks);
+        let has_gemm = all_operations(&program.thunks).any(|(_, op)| matches!(op, GpuOp::Gemm(_)));
         let blas = if has_gemm { Blas::Needed } else { Blas::Unneeded };
+        // A missing cuBLAS is reported now, and the first execution finds a stream ready.
+        gpu.streams.give_back(gpu.streams.take(gpu.device(), blas)?);
         Ok(Self {
-            steps,
+            thunks,
+            batched_thunks,
             graph_count,
+            kernel_arguments: binder.into_kernel_arguments(),
             blas,
-            has_collectives: program.all_thunks().any(|thunk| matches!(thunk.kind, ThunkKind::Collective(_))),
+            has_collectives: all_thunks(&program.thunks).any(|thunk| matches!(thunk.kind, ThunkKind::Collective(_))),
             temp_bytes: program.temp_bytes,
-            host_result_pools: signature.results().iter().cloned().map(BufferPool::new).collect(),
-            idle_workspaces: Mutex::new(vec![Workspace::new(gpu, blas)?]),
-            modules: Modules::load(gpu, &program)?,
             constants: program.constants.iter().map(|constant| gpu.upload(constant)).collect::<Result<_, _>>()?,
+            modules: Arc::new(modules),
             gpu: Arc::clone(gpu),
             signature,
             target,
@@ -120,20 +112,21 @@ impl GpuExecutable {
         &self,
         arguments: Vec<Argument<'_>>,
         options: &ExecuteOptions,
-        finish: impl FnOnce(Vec<Memory>, &mut dyn Stream) -> Result<T, ExecuteError>,
+        finish: impl FnOnce(Vec<Memory>, &mut dyn Stream) -> Result<T, DeviceError>,
     ) -> Result<T, ExecuteError> {
         self.signature.check_arguments(arguments.iter().map(Argument::shape))?;
-        // After a failure the workspace is dropped first, which waits for the work that uses these.
+        // The memory is declared before the stream, so after a failure the stream is dropped first. That waits for the
+        // work that uses the memory.
         let (mut inputs, mut results) = (Vec::new(), Vec::new());
-        let idle = lock(&self.idle_workspaces).pop();
-        let mut workspace = idle.map_or_else(|| Workspace::new(&self.gpu, self.blas), Ok)?;
+        let temp = self.gpu.allocate(self.temp_bytes, Lifetime::Execution)?;
+        let mut own = self.gpu.streams.take(self.gpu.device(), self.blas)?;
         for (parameter, argument) in arguments.into_iter().enumerate() {
-            inputs.push(self.input(parameter, argument, &mut *workspace.stream)?);
+            inputs.push(self.input(parameter, argument, &mut *own.stream)?);
         }
-        self.allocate_results(&mut inputs, &mut results, &mut *workspace.stream)?;
-        self.run(&mut workspace, &inputs, &results, options)?;
-        let outcome = finish(results, &mut *workspace.stream)?;
-        lock(&self.idle_workspaces).push(workspace);
+        self.allocate_results(&mut inputs, &mut results, &mut *own.stream)?;
+        self.run(&mut own, &inputs, &results, &temp, options)?;
+        let outcome = finish(results, &mut *own.stream)?;
+        self.gpu.streams.give_back(own);
         Ok(outcome)
     }
 
@@ -147,9 +140,9 @@ impl GpuExecutable {
             Argument::BorrowedResident(buffer) => {
                 buffer.as_device_array().map(|array: &GpuArray| Input::Borrowed(&array.memory))
             }
-            Argument::DonatedResident(buffer) => {
-                buffer.into_device_array().map(|array: GpuArray| Input::Owned(array.memory))
-            }
+            Argument::DonatedResident(buffer) => buffer
+                .into_device_array::<GpuArray>()
+                .map(|array| Arc::try_unwrap(array).map_or_else(Input::Shared, |array| Input::Owned(array.memory))),
             on_host => Some(Input::Owned(self.gpu.upload_on(stream, on_host.host_buffer(parameter)?.as_bytes())?)),
         };
         let input = input.filter(|input| input.memory().is_some_and(|memory| memory.is_on(&self.gpu)));
@@ -163,15 +156,17 @@ impl GpuExecutable {
         stream: &mut dyn Stream,
     ) -> Result<(), DeviceError> {
         for (index, shape) in self.signature.results().iter().enumerate() {
-            let parameter = self.signature.aliased_parameter(index);
-            match parameter.map(|parameter| std::mem::replace(&mut inputs[parameter], Input::Taken)) {
-                Some(Input::Owned(memory)) => results.push(memory),
-                Some(Input::Borrowed(contents)) if contents.size_bytes > 0 => {
-                    let result = results.push_mut(self.gpu.allocate(contents.size_bytes)?);
-                    // SAFETY: both have this size, and outlive the execution.
-                    unsafe { stream.copy(contents.address, result.address, contents.size_bytes) }?;
-                }
-                _ => results.push(self.gpu.allocate(shape.size_bytes())?),
+            let mut aliased = self.signature.aliased_parameter(index).map(|parameter| &mut inputs[parameter]);
+            if let Some(input @ Input::Owned(_)) = &mut aliased
+                && let Input::Owned(memory) = mem::replace(*input, Input::Taken)
+            {
+                results.push(memory);
+                continue;
+            }
+            let result = results.push_mut(self.gpu.allocate(shape.size_bytes(), Lifetime::Unbounded)?);
+            if let Some(contents) = aliased.as_deref().and_then(Input::memory).filter(|memory| memory.size_bytes > 0) {
+                // SAFETY: a signature aliases only arrays of one size, and both outlive the stream's work.
+                unsafe { stream.copy(contents.address, result.address, contents.size_bytes) }?;
             }
         }
         Ok(())
@@ -179,16 +174,13 @@ impl GpuExecutable {
 
     fn run(
         &self,
-        workspace: &mut Workspace,
+        pooled: &mut PooledStream,
         inputs: &[Input<'_>],
         results: &[Memory],
+        temp: &Memory,
         options: &ExecuteOptions,
     ) -> Result<(), ExecuteError> {
-        let Workspace { stream, graphs, temp, bases, kernel_parameters } = workspace;
-        let temp = match temp {
-            Some(temp) => temp,
-            None => temp.insert(self.gpu.allocate(self.temp_bytes)?),
-        };
+        let (stream, graphs) = pooled.with_graphs_of(&self.modules);
         let communicator = options.communicator(&self.signature)?;
         if let Some(communicator) = communicator.filter(|_| self.has_collectives) {
             stream.connect(communicator)?;
@@ -196,25 +188,30 @@ impl GpuExecutable {
         if options.observer().is_some_and(|observer| observer.wants_outputs()) {
             let fresh =
                 results.iter().enumerate().filter(|(index, _)| self.signature.aliased_parameter(*index).is_none());
-            for memory in fresh.map(|(_, memory)| memory).chain([&*temp]).filter(|memory| memory.size_bytes > 0) {
+            for memory in fresh.map(|(_, memory)| memory).chain([temp]).filter(|memory| memory.size_bytes > 0) {
                 // SAFETY: the memory has this size, and outlives the stream's work.
                 unsafe { stream.memset(memory.address, 0, memory.size_bytes) }?;
             }
         }
-        let varying = inputs.iter().map(Input::memory).chain(results.iter().map(Some));
-        bases.clear();
-        bases.extend(varying.clone().map(|memory| memory.map_or(0, |memory| memory.address)));
-        bases.extend([&*temp].into_iter().chain(&self.constants).map(|memory| memory.address));
-        let key = varying.flatten().map(|memory| memory.id).collect();
-        // SAFETY: the graphs and the stream belong to one workspace.
-        let graphs = unsafe { graphs.select(key, self.graph_count, &mut **stream) };
-        let queue =
-            Queue { stream: &mut **stream, kernels: &self.modules.kernels, bases, parameters: kernel_parameters };
-        let mut run = Run { queue, graphs, options, communicator, tracing: options.tracer().map(Tracing::new) };
-        // SAFETY: the bases are in the binder's order and have the signature's sizes. They outlive the stream's work.
-        unsafe { run.steps(&self.steps) }.map_err(|error| *error)?;
-        if let Some(tracing) = &mut run.tracing {
-            tracing.report(run.queue.stream)?;
+        let varying = inputs.iter().map(Input::memory).chain(results.iter().chain([temp]).map(Some));
+        let bases = varying.clone().chain(self.constants.iter().map(Some));
+        let bases: Vec<_> = bases.map(|memory| memory.map_or(0, |memory| memory.address)).collect();
+        // SAFETY: these graphs are only ever used with this stream.
+        let graphs =
+            unsafe { graphs.select(varying.flatten().map(Memory::id).collect(), self.graph_count, &mut *stream) };
+        let commands = CommandStream {
+            stream: &mut *stream,
+            bases: Bases(&bases),
+            kernel_arguments: &self.kernel_arguments,
+            parameters: Vec::new(),
+        };
+        let mut runner = GpuRunner { commands, graphs, options, tracing: options.tracer().map(Tracing::new) };
+        let is_watched = options.observer().is_some() || options.tracer().is_some();
+        let thunks = if is_watched { &self.thunks } else { &self.batched_thunks };
+        // SAFETY: the bases are in the binder's order and have the sizes that it checked. They outlive the stream's work.
+        unsafe { run_thunks(thunks, &mut runner, options, communicator) }.map_err(|error| *error)?;
+        if let Some(tracing) = &mut runner.tracing {
+            tracing.report(runner.commands.stream)?;
         }
         Ok(stream.synchronize()?)
     }
@@ -233,18 +230,16 @@ impl Executable for GpuExecutable {
 
     fn execute(&self, arguments: Vec<Argument<'_>>, options: &ExecuteOptions) -> Result<Vec<Buffer>, ExecuteError> {
         self.execute_then(arguments, options, |results, stream| {
-            let download = |(memory, pool): (&Memory, &BufferPool)| {
-                let mut buffer = pool.take()?;
-                memory.download_on(stream, &mut buffer)?;
-                Ok(buffer)
-            };
-            results.iter().zip(&self.host_result_pools).map(download).collect()
+            results
+                .iter()
+                .zip(self.signature.results())
+                .map(|(memory, shape)| memory.download_on(stream, shape))
+                .collect()
         })
     }
 
     fn upload(&self, buffer: Buffer) -> Result<DeviceBuffer, ExecuteError> {
-        let memory = self.gpu.upload(buffer.as_bytes())?;
-        Ok(DeviceBuffer::on_device(GpuArray { shape: buffer.shape().clone(), memory }))
+        self.gpu.upload_buffer(&buffer)
     }
 
     fn execute_resident(
@@ -260,11 +255,8 @@ impl Executable for GpuExecutable {
 }
 
 impl Drop for GpuExecutable {
-    /// Nobody is likely to ask for its sizes again.
     fn drop(&mut self) {
-        lock(&self.idle_workspaces).clear();
-        self.constants.clear();
-        self.gpu.free_idle_memory();
+        self.gpu.streams.retire(&self.modules);
     }
 }
 

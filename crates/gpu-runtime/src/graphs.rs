@@ -1,8 +1,8 @@
-//! Runs of commands, replayed as graphs so that the host pays for one launch.
+//! Replays batches of commands as CUDA graphs, so that the host pays for one launch instead of one for each command.
 //!
-//! A graph holds addresses, so each set of arguments and results has graphs of its own.
+//! A graph holds addresses, so each set of arguments, results and temporary memory has graphs of its own.
 
-use crate::commands::{Command, Queue};
+use crate::commands::{Command, CommandStream};
 use crate::device::{DeviceError, GraphHandle, Stream};
 use crate::memory::AllocationId;
 
@@ -19,41 +19,45 @@ pub(crate) enum Graph {
 
 impl Graph {
     /// # Safety
-    /// As for [`Queue::enqueue`]. This graph is only ever used with these commands, bases and stream.
-    pub(crate) unsafe fn enqueue(&mut self, commands: &[Command], queue: &mut Queue<'_>) -> Result<(), DeviceError> {
+    /// As for [`CommandStream::enqueue`]. This graph is only ever used with these commands, bases and stream.
+    pub(crate) unsafe fn enqueue(
+        &mut self,
+        commands: &[Command],
+        target: &mut CommandStream<'_>,
+    ) -> Result<(), DeviceError> {
         let graph = match *self {
             Self::NeverRun => {
                 *self = Self::RunOnce;
-                // SAFETY: the caller vouches for the queue.
-                return unsafe { queue.enqueue(commands) };
+                // SAFETY: the caller vouches for the bases.
+                return unsafe { target.enqueue(commands) };
             }
             Self::RunOnce => {
-                queue.stream.begin_capture()?;
+                target.stream.begin_capture()?;
                 // SAFETY: as above.
-                let recorded = unsafe { queue.enqueue(commands) };
-                match recorded.and(queue.stream.end_capture()) {
+                let recorded = unsafe { target.enqueue(commands) };
+                match recorded.and(target.stream.end_capture()) {
                     Ok(graph) => graph,
                     // Another thread spoils a capture by waiting for the whole device, as destroying a cuBLAS handle
                     // does. Nothing has run yet, and a failure of the commands themselves will recur.
                     // SAFETY: as above.
-                    Err(_) => return unsafe { queue.enqueue(commands) },
+                    Err(_) => return unsafe { target.enqueue(commands) },
                 }
             }
             Self::Captured(graph) => graph,
         };
         *self = Self::Captured(graph);
         // SAFETY: it was captured on this stream, with these bases.
-        let replayed = unsafe { queue.stream.replay(graph) };
+        let replayed = unsafe { target.stream.replay(graph) };
         replayed.map_err(|error| error.at(&format!("the graph that starts with {}", commands[0].label.name)))
     }
 }
 
-/// The graphs of one stream, the most recently used last.
+/// The graphs of one program on one stream, the most recently used last.
 #[derive(Default)]
 pub(crate) struct GraphSets(Vec<(Vec<AllocationId>, Box<[Graph]>)>);
 
 impl GraphSets {
-    /// The graphs for executions with these arguments and results.
+    /// The graphs for executions whose memory has the ids in `key`.
     ///
     /// # Safety
     /// `stream` is the one on which all of these graphs are captured.
@@ -68,13 +72,20 @@ impl GraphSets {
             None => vec![Graph::NeverRun; count].into(),
         };
         if self.0.len() == MAX_GRAPH_SETS {
-            for graph in self.0.remove(0).1 {
-                if let Graph::Captured(graph) = graph {
-                    // SAFETY: it is this stream's, and is forgotten here.
-                    unsafe { stream.destroy_graph(graph) };
-                }
-            }
+            // SAFETY: the caller vouches for the stream.
+            unsafe { Self(vec![self.0.remove(0)]).destroy(stream) };
         }
         &mut self.0.push_mut((key, graphs)).1
+    }
+
+    /// # Safety
+    /// As for [`select`](Self::select).
+    pub(crate) unsafe fn destroy(self, stream: &mut dyn Stream) {
+        for graph in self.0.into_iter().flat_map(|set| set.1) {
+            if let Graph::Captured(graph) = graph {
+                // SAFETY: the graph is this stream's, and is forgotten here.
+                unsafe { stream.destroy_graph(graph) };
+            }
+        }
     }
 }

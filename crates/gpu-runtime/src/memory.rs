@@ -1,86 +1,99 @@
-//! A device with the memory that it recycles, and the arrays that live there.
+//! An open GPU with its allocator, and the arrays that live on it.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::mem;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use executable::{Buffer, DeviceArray, ExecuteError};
+use cpu_runtime::CpuDevice;
+use executable::{Buffer, DeviceArray, DeviceBuffer, ExecuteError};
 use hlo_ir::ArrayShape;
+use runtime_core::{Allocator, Block, Lifetime, MemorySource};
 
-use crate::cuda::CudaDevice;
+use crate::cuda::{self, CudaDevice};
 use crate::device::{Address, Blas, Device, DeviceError, Stream};
+use crate::streams::StreamPool;
 
-/// No more than this share of a device's memory is kept idle.
-const MAX_IDLE_SHARE: usize = 4;
-
-/// An open GPU. Freeing its memory waits for all of its work, so dropped arrays are kept for the next of their size.
+/// An open GPU, which owns the memory and the streams that all its executables use.
 pub struct Gpu {
-    idle_memory: Mutex<IdleMemory>,
-    allocation_count: AtomicU64,
-    /// For the copies that are no part of an execution.
-    idle_streams: Mutex<Vec<Box<dyn Stream>>>,
-    device: Box<dyn Device>,
+    pub(crate) streams: StreamPool,
+    allocator: Allocator<GpuMemory>,
+    pub(crate) device: Arc<dyn Device>,
+    /// Runs the host computations, and provides the host memory that results are downloaded to.
+    pub(crate) host: Arc<CpuDevice>,
+}
+
+/// Memory from a GPU's driver.
+pub struct GpuMemory(Arc<dyn Device>);
+
+/// One allocation of the driver's, which is freed on drop.
+pub struct DriverAllocation {
+    device: Arc<dyn Device>,
+    address: Address,
+}
+
+impl MemorySource for GpuMemory {
+    type Memory = DriverAllocation;
+    type Error = DeviceError;
+
+    fn allocate(&self, size_bytes: usize) -> Result<DriverAllocation, DeviceError> {
+        Ok(DriverAllocation { address: self.0.allocate(size_bytes)?, device: Arc::clone(&self.0) })
+    }
+}
+
+impl Drop for DriverAllocation {
+    fn drop(&mut self) {
+        // SAFETY: the address came from this device, and a `Memory` is dropped only when no stream uses it.
+        unsafe { self.device.free(self.address) };
+    }
 }
 
 /// Tells apart two allocations that have had the same address: the serial number within its [`Gpu`], and the address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AllocationId(u64, Address);
-
-#[derive(Default)]
-struct IdleMemory {
-    /// By size and age. Taking the oldest gives a repeated run the same addresses, and so the same graphs.
-    allocations: BTreeMap<(usize, AllocationId), Address>,
-    size_bytes: usize,
-}
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Gpu {
-    pub fn new(device: impl Device + 'static) -> Arc<Self> {
-        let (idle_memory, allocation_count, idle_streams) = Default::default();
-        Arc::new(Self { idle_memory, allocation_count, idle_streams, device: Box::new(device) })
+    pub fn new(device: impl Device + 'static, host: Arc<CpuDevice>) -> Arc<Self> {
+        let device: Arc<dyn Device> = Arc::new(device);
+        let allocator = Allocator::new(GpuMemory(Arc::clone(&device)));
+        Arc::new(Self { streams: StreamPool::default(), allocator, device, host })
     }
 
     /// Loads the CUDA driver, and opens the primary context of one of its devices.
-    pub fn cuda(ordinal: usize) -> Result<Arc<Self>, DeviceError> {
-        CudaDevice::open(ordinal).map(Self::new)
+    pub fn cuda(ordinal: usize, host: Arc<CpuDevice>) -> Result<Arc<Self>, DeviceError> {
+        Ok(Self::new(CudaDevice::open(ordinal)?, host))
+    }
+
+    /// How many GPUs the CUDA driver offers. It is zero if there is no usable driver.
+    pub fn cuda_count() -> usize {
+        cuda::device_count().unwrap_or(0)
     }
 
     pub fn device(&self) -> &dyn Device {
         &*self.device
     }
 
-    pub(crate) fn allocate(self: &Arc<Self>, size_bytes: usize) -> Result<Memory, DeviceError> {
-        let memory = |id, address| Memory { gpu: Arc::clone(self), id, address, size_bytes };
-        if size_bytes == 0 {
-            return Ok(memory(AllocationId::default(), 0));
-        }
-        let mut idle = lock(&self.idle_memory);
-        let oldest = idle.allocations.range((size_bytes, AllocationId::default())..).next();
-        if let Some((&(size, id), &address)) = oldest.filter(|entry| entry.0.0 == size_bytes) {
-            idle.allocations.remove(&(size, id));
-            idle.size_bytes -= size;
-            return Ok(memory(id, address));
-        }
-        drop(idle);
-        let address = self.device.allocate(size_bytes).or_else(|_| {
-            self.free_idle_memory();
-            self.device.allocate(size_bytes)
-        })?;
-        let number = self.allocation_count.fetch_add(1, Ordering::Relaxed);
-        Ok(memory(AllocationId(number, address), address))
+    pub fn allocator(&self) -> &Allocator<GpuMemory> {
+        &self.allocator
     }
 
-    pub(crate) fn free_idle_memory(&self) {
-        let idle = mem::take(&mut *lock(&self.idle_memory));
-        for address in idle.allocations.into_values() {
-            // SAFETY: memory is only dropped when no stream uses it.
-            unsafe { self.device.free(address) };
-        }
+    /// Frees the idle memory, and the idle streams with their graphs and cuBLAS workspaces.
+    pub fn trim(&self) {
+        self.streams.drop_idle();
+        self.allocator.trim();
+    }
+
+    /// Copies an array to this GPU.
+    pub fn upload_buffer(self: &Arc<Self>, buffer: &Buffer) -> Result<DeviceBuffer, ExecuteError> {
+        Ok(DeviceBuffer::on_device(GpuArray { shape: buffer.shape().clone(), memory: self.upload(buffer.as_bytes())? }))
+    }
+
+    pub(crate) fn allocate(self: &Arc<Self>, size_bytes: usize, lifetime: Lifetime) -> Result<Memory, DeviceError> {
+        let block = (size_bytes > 0).then(|| self.allocator.allocate(size_bytes, lifetime)).transpose()?;
+        let address = block.as_ref().map_or(0, |block| block.memory().address);
+        Ok(Memory { block, gpu: Arc::clone(self), address, size_bytes })
     }
 
     pub(crate) fn upload(self: &Arc<Self>, bytes: &[u8]) -> Result<Memory, DeviceError> {
@@ -88,7 +101,7 @@ impl Gpu {
     }
 
     pub(crate) fn upload_on(self: &Arc<Self>, stream: &mut dyn Stream, bytes: &[u8]) -> Result<Memory, DeviceError> {
-        let memory = self.allocate(bytes.len())?;
+        let memory = self.allocate(bytes.len(), Lifetime::Unbounded)?;
         if !bytes.is_empty() {
             // SAFETY: the memory has this size, and nobody else knows of it.
             unsafe { stream.upload(bytes, memory.address) }?;
@@ -97,17 +110,10 @@ impl Gpu {
     }
 
     fn with_stream<T>(&self, work: impl FnOnce(&mut dyn Stream) -> Result<T, DeviceError>) -> Result<T, DeviceError> {
-        let idle = lock(&self.idle_streams).pop();
-        let mut stream = idle.map_or_else(|| self.device.create_stream(Blas::Unneeded), Ok)?;
-        let outcome = work(&mut *stream)?;
-        lock(&self.idle_streams).push(stream);
+        let mut pooled = self.streams.take(self.device(), Blas::Unneeded)?;
+        let outcome = work(&mut *pooled.stream)?;
+        self.streams.give_back(pooled);
         Ok(outcome)
-    }
-}
-
-impl Drop for Gpu {
-    fn drop(&mut self) {
-        self.free_idle_memory();
     }
 }
 
@@ -117,41 +123,32 @@ impl fmt::Debug for Gpu {
     }
 }
 
-/// An allocation. Whoever enqueues work on it keeps it until that work is done.
+/// Memory on a GPU. Whoever enqueues work on it keeps it until that work is done.
 pub(crate) struct Memory {
+    /// Empty memory has no block, and its address is zero.
+    block: Option<Block<DriverAllocation>>,
     gpu: Arc<Gpu>,
-    pub(crate) id: AllocationId,
-    /// Zero if it is empty.
     pub(crate) address: Address,
     pub(crate) size_bytes: usize,
 }
 
 impl Memory {
+    pub(crate) fn id(&self) -> AllocationId {
+        AllocationId(self.block.as_ref().map_or(0, Block::serial), self.address)
+    }
+
     pub(crate) fn is_on(&self, gpu: &Gpu) -> bool {
         self.gpu.device.address_space() == gpu.device.address_space()
     }
 
-    pub(crate) fn download_on(&self, stream: &mut dyn Stream, to: &mut Buffer) -> Result<(), DeviceError> {
-        let bytes = &mut to.as_bytes_mut()[..self.size_bytes];
-        // SAFETY: the memory has this size, and is written only by an execution that owns it.
-        if bytes.is_empty() { Ok(()) } else { unsafe { stream.download(self.address, bytes) } }
-    }
-}
-
-impl Drop for Memory {
-    fn drop(&mut self) {
-        if self.size_bytes == 0 {
-            return;
+    /// Copies the memory to a new host array of `shape`, which has the same size.
+    pub(crate) fn download_on(&self, stream: &mut dyn Stream, shape: &ArrayShape) -> Result<Buffer, DeviceError> {
+        let mut buffer = self.gpu.host.allocate_buffer(shape)?;
+        if self.size_bytes > 0 {
+            // SAFETY: the memory has this size, and is written only by an execution that owns it.
+            unsafe { stream.download(self.address, &mut buffer.as_bytes_mut()[..self.size_bytes]) }?;
         }
-        let mut idle = lock(&self.gpu.idle_memory);
-        if idle.size_bytes + self.size_bytes <= self.gpu.device.properties().memory_bytes / MAX_IDLE_SHARE {
-            idle.allocations.insert((self.size_bytes, self.id), self.address);
-            idle.size_bytes += self.size_bytes;
-        } else {
-            drop(idle);
-            // SAFETY: this owns it, and is only dropped when no stream uses it.
-            unsafe { self.gpu.device.free(self.address) };
-        }
+        Ok(buffer)
     }
 }
 
@@ -167,8 +164,6 @@ impl DeviceArray for GpuArray {
     }
 
     fn download(&self) -> Result<Buffer, ExecuteError> {
-        let mut buffer = Buffer::zeroed(self.shape.clone())?;
-        self.memory.gpu.with_stream(|stream| self.memory.download_on(stream, &mut buffer))?;
-        Ok(buffer)
+        Ok(self.memory.gpu.with_stream(|stream| self.memory.download_on(stream, &self.shape))?)
     }
 }

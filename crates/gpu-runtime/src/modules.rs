@@ -1,21 +1,29 @@
 //! The PTX of a program, loaded on a device.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use crate::device::{DeviceError, KernelHandle, ModuleHandle};
+use crate::device::{Device, DeviceError, KernelHandle, ModuleHandle};
 use crate::program::{KernelSymbol, Program};
 use crate::{Gpu, LoadError};
 
-/// It must outlive every stream and graph that uses its kernels.
+/// The modules are unloaded on drop, so this must outlive every stream and graph that uses their kernels.
 pub(crate) struct Modules {
-    gpu: Arc<Gpu>,
+    device: Arc<dyn Device>,
     modules: Vec<ModuleHandle>,
     pub(crate) kernels: Vec<KernelHandle>,
+    /// Whether the executable has been dropped, so that only streams with its graphs still hold this.
+    pub(crate) is_retired: AtomicBool,
 }
 
 impl Modules {
-    pub(crate) fn load(gpu: &Arc<Gpu>, program: &Program) -> Result<Self, LoadError> {
-        let mut loaded = Self { gpu: Arc::clone(gpu), modules: Vec::new(), kernels: Vec::new() };
+    pub(crate) fn load(gpu: &Gpu, program: &Program) -> Result<Self, LoadError> {
+        let mut loaded = Self {
+            device: Arc::clone(&gpu.device),
+            modules: Vec::new(),
+            kernels: Vec::new(),
+            is_retired: false.into(),
+        };
         let locate = |object, error| match error {
             DeviceError::InvalidCode(reason) => LoadError::InvalidObject { object, reason },
             other => other.into(),
@@ -38,8 +46,8 @@ impl Modules {
 impl Drop for Modules {
     fn drop(&mut self) {
         for &module in &self.modules {
-            // SAFETY: it is loaded, and its owner has dropped the streams.
-            unsafe { self.gpu.device().unload_module(module) };
+            // SAFETY: the module is loaded. Every execution and every stream with a graph of it would still hold `self`.
+            unsafe { self.device.unload_module(module) };
         }
     }
 }

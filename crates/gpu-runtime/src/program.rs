@@ -1,10 +1,10 @@
 //! A compiled GPU program as plain data: what the backend emits, and what is validated and loaded before a run.
 
 use bytes::Bytes;
-use executable::{DeviceId, Signature};
+use executable::Signature;
 use hlo_ir::{ArrayShape, ElementType};
-
-pub use cpu_runtime::program::{Allocation, Collective, KernelSymbol, Slice};
+pub use runtime_core::{Allocation, Collective, KernelCall, KernelSymbol, Slice};
+use runtime_core::{Outputs, all_operations};
 
 /// Every allocation starts at a multiple of this on the device.
 pub const ALLOCATION_ALIGNMENT: usize = 256;
@@ -16,25 +16,18 @@ pub struct Program {
     pub thunks: Vec<Thunk>,
     pub temp_bytes: usize,
     pub constants: Vec<Bytes>,
-    /// Modules of PTX text. None refers to another.
+    /// Modules of PTX text. No module refers to a symbol of another.
     pub objects: Vec<Bytes>,
     pub kernels: Vec<KernelSymbol>,
     pub host_programs: Vec<HostProgram>,
 }
 
 impl Program {
-    /// All thunks at any depth, each before those inside it.
-    pub fn all_thunks(&self) -> impl Iterator<Item = &Thunk> {
-        let mut pending: Vec<_> = self.thunks.iter().rev().collect();
-        std::iter::from_fn(move || {
-            let thunk = pending.pop()?;
-            match &thunk.kind {
-                ThunkKind::While { condition, body, .. } => pending.extend(condition.iter().chain(body).rev()),
-                ThunkKind::Repeat { body, .. } => pending.extend(body.iter().rev()),
-                ThunkKind::Conditional { branches, .. } => pending.extend(branches.iter().flatten().rev()),
-                _ => {}
-            }
-            Some(thunk)
+    /// The target of each custom call that needs a handler, with repeats. Those of the host programs are left out.
+    pub fn custom_call_targets(&self) -> impl Iterator<Item = &str> {
+        all_operations(&self.thunks).filter_map(|(_, op)| match op {
+            GpuOp::CustomCall(call) if let Callee::Handler { target, .. } = &call.callee => Some(target.as_str()),
+            _ => None,
         })
     }
 }
@@ -46,82 +39,37 @@ pub struct HostProgram {
     pub signature: Signature,
 }
 
-/// One step of a program. Steps run in order on one stream.
+/// The thunks of a program run in order on one stream.
+pub type Thunk = runtime_core::Thunk<GpuOp>;
+pub type ThunkKind = runtime_core::ThunkKind<GpuOp>;
+
+/// The leaf thunks that only a GPU has.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Thunk {
-    /// The HLO instruction that this step computes, for messages and profiles.
-    pub name: String,
-    pub kind: ThunkKind,
-}
-
-impl Thunk {
-    /// The name of the handler that this calls, if any.
-    pub fn custom_call_target(&self) -> Option<&str> {
-        let ThunkKind::CustomCall(call) = &self.kind else { return None };
-        let Callee::Handler { target, .. } = &call.callee else { return None };
-        Some(target)
-    }
-}
-
-impl ThunkKind {
-    pub fn has_inner_thunks(&self) -> bool {
-        matches!(self, Self::While { .. } | Self::Repeat { .. } | Self::Conditional { .. })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum ThunkKind {
+pub enum GpuOp {
     Kernel(Launch),
     Gemm(Box<Gemm>),
-    /// The slices have one size and do not overlap.
-    Copy {
-        from: Slice,
-        to: Slice,
-    },
-    Memset {
-        to: Slice,
-        byte: u8,
-    },
+    Memset { to: Slice, byte: u8 },
     CustomCall(Box<CustomCall>),
-    Collective(Box<Collective>),
-    /// Writes the number as a `u32`.
-    DeviceId {
-        id: DeviceId,
-        output: Slice,
-    },
-    /// Writes the counter that the execution's random draws start from, as two `u64` with the low one first. A program
-    /// runs this at most once.
-    RngState {
-        output: Slice,
-    },
-    /// Runs `condition`, then `body` if the byte at `predicate` is not zero, and so on.
-    While {
-        condition: Vec<Thunk>,
-        predicate: Slice,
-        body: Vec<Thunk>,
-    },
-    /// A loop whose number of trips is known, so that nothing is read back.
-    Repeat {
-        trips: u64,
-        body: Vec<Thunk>,
-    },
-    /// Runs the branch that the `s32` at `index` selects; the last one if it is out of range.
-    Conditional {
-        index: Slice,
-        branches: Vec<Vec<Thunk>>,
-    },
+}
+
+impl Outputs for GpuOp {
+    fn outputs(&self) -> Vec<Slice> {
+        match self {
+            Self::Kernel(launch) => launch.call.writes.clone(),
+            Self::Gemm(gemm) => vec![gemm.output],
+            Self::Memset { to, .. } => vec![*to],
+            Self::CustomCall(call) => call.results.iter().map(|result| result.1).collect(),
+        }
+    }
 }
 
 /// A one-dimensional grid of one-dimensional blocks, with no dynamic shared memory. Every parameter of the kernel
-/// has 64 bits: the addresses of `reads`, then those of `writes`, then `scalars`. A write may overlap a read.
+/// has 64 bits: first the addresses of the call's slices, then `scalars`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Launch {
-    /// An index into [`Program::kernels`].
-    pub kernel: usize,
+    pub call: KernelCall,
     pub blocks: u32,
     pub threads_per_block: u32,
-    pub reads: Vec<Slice>,
-    pub writes: Vec<Slice>,
     pub scalars: Vec<u64>,
 }
 

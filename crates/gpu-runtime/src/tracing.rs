@@ -6,31 +6,27 @@ use executable::{DeviceCounts, Tracer};
 
 use crate::device::{DeviceError, EventHandle, Stream};
 
-/// Reading events waits for the stream, which leaves a gap in the timeline. Keeping them all would take any memory.
+/// Reading events waits for the stream and leaves a gap in the timeline, so they are read in large groups. The limit
+/// keeps a long loop from using unbounded memory for them.
 const MAX_PENDING_THUNKS: usize = 4096;
-
-/// How a tracer knows a thunk that contains no others.
-#[derive(Clone, Copy)]
-pub(crate) struct Traced {
-    pub(crate) number: usize,
-    /// A device's counters see nothing else.
-    pub(crate) is_kernel: bool,
-}
 
 pub(crate) struct Tracing<'a> {
     tracer: &'a dyn Tracer,
     /// An event, and the time on the host at which the stream reached it.
     anchor: Option<(EventHandle, Instant)>,
     began: Option<EventHandle>,
+    /// Whether the thunk being measured has launched a kernel. A device's counters see nothing else.
+    is_kernel: bool,
     pending: Vec<(usize, [EventHandle; 2])>,
 }
 
 impl<'a> Tracing<'a> {
     pub(crate) fn new(tracer: &'a dyn Tracer) -> Self {
-        Self { tracer, anchor: None, began: None, pending: Vec::new() }
+        Self { tracer, anchor: None, began: None, is_kernel: false, pending: Vec::new() }
     }
 
     pub(crate) fn begin(&mut self, stream: &mut dyn Stream) -> Result<(), DeviceError> {
+        self.is_kernel = false;
         if self.tracer.wants_device_counts() {
             stream.take_counters();
             return Ok(());
@@ -44,18 +40,22 @@ impl<'a> Tracing<'a> {
         Ok(())
     }
 
-    pub(crate) fn end(&mut self, thunk: Traced, stream: &mut dyn Stream) -> Result<(), DeviceError> {
+    pub(crate) fn note_kernel(&mut self) {
+        self.is_kernel = true;
+    }
+
+    pub(crate) fn end(&mut self, leaf_number: usize, stream: &mut dyn Stream) -> Result<(), DeviceError> {
         let Some(began) = self.began.take() else {
             stream.synchronize()?;
-            let counts = stream.take_counters().filter(|_| thunk.is_kernel).map(|counters| DeviceCounts {
+            let counts = stream.take_counters().filter(|_| self.is_kernel).map(|counters| DeviceCounts {
                 instructions: counters.instructions,
                 memory_transactions: counters.memory_transactions,
                 divergent_branches: counters.divergent_branches,
             });
-            self.tracer.counted_on_device(thunk.number, counts);
+            self.tracer.counted_on_device(leaf_number, counts);
             return Ok(());
         };
-        self.pending.push((thunk.number, [began, stream.record_event()?]));
+        self.pending.push((leaf_number, [began, stream.record_event()?]));
         if self.pending.len() < MAX_PENDING_THUNKS { Ok(()) } else { self.report(stream) }
     }
 

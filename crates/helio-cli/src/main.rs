@@ -83,8 +83,14 @@ fn main() -> ExitCode {
         Command::Diff(flags) => diff::diff(&flags),
     };
     let Err(error) = outcome.and_then(|()| output::finish()) else { return ExitCode::SUCCESS };
-    note(format_args!("{error:#}"));
+    note(describe(&error));
     ExitCode::FAILURE
+}
+
+/// An error with its causes. Those that the message so far already ends with, as Helio's own do, are not repeated.
+fn describe(error: &anyhow::Error) -> String {
+    let append = |text: String, cause: String| if text.ends_with(&cause) { text } else { format!("{text}: {cause}") };
+    error.chain().map(ToString::to_string).reduce(append).unwrap_or_default()
 }
 
 fn note(message: impl std::fmt::Display) {

@@ -142,7 +142,7 @@ pub(crate) fn run(mut flags: Flags) -> Result<()> {
         // All ranks would write the same files.
         flags.compiler.xla_dump_to = None;
     }
-    run_files(&flags, &cluster).inspect_err(|error| cluster.fail(format!("{error:#}")))
+    run_files(&flags, &cluster).inspect_err(|error| cluster.fail(crate::describe(error)))
 }
 
 fn run_files(flags: &Flags, cluster: &Cluster) -> Result<()> {

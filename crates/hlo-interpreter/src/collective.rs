@@ -28,7 +28,7 @@ pub(crate) fn run(
     let (groups, id) = (collective.device_groups(device.config), device.communicator.map_or(0, Communicator::device));
     let exchanged = |exchange: &Exchange, operand: &Array, count: usize| -> Result<Vec<Array>> {
         let mut all = Array::zeroed(&ArrayShape::new(operand.element_type(), &[count, operand.len()]))?.into_buffer();
-        exchange.run(name, device.communicator, operand.bytes(), all.as_bytes_mut())?;
+        exchange.run(name, device.communicator, operand.bytes(), all.as_bytes_mut(), None)?;
         let size = operand.bytes().len();
         (0..count).map(|member| Array::from_bytes(operand.shape(), &all.as_bytes()[member * size..][..size])).collect()
     };

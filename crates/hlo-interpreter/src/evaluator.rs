@@ -2,7 +2,7 @@
 
 use std::num::Wrapping;
 
-use executable::{DeviceId, ExecuteError, Observer};
+use executable::{DeviceId, ExecuteError, Observer, StopFlag};
 use hlo_ir::{
     ArrayShape, BinaryOp, CollectiveKind, Computation, ComputationId, ElementKind, ElementType, InstrId, Op, Shape,
 };
@@ -27,6 +27,7 @@ pub(crate) struct Evaluator<'a> {
     /// `None` while folding constants.
     pub(crate) device: Option<Device<'a>>,
     pub(crate) observer: Option<&'a dyn Observer>,
+    pub(crate) stop: &'a StopFlag,
 }
 
 /// Calls a function that is generic over the kind of number that holds `$type`.
@@ -42,7 +43,7 @@ macro_rules! in_numbers {
 
 impl<'a> Evaluator<'a> {
     pub(crate) fn new(computations: &'a [Computation], handlers: Option<&'a Handlers>) -> Self {
-        Self { computations, handlers, rng_state: 0, device: None, observer: None }
+        Self { computations, handlers, rng_state: 0, device: None, observer: None, stop: StopFlag::never() }
     }
 
     /// Each value is let go at its last use, so that an update of it can be made in place.
@@ -54,6 +55,7 @@ impl<'a> Evaluator<'a> {
         let mut values = vec![None; uses.len()];
         computation.parameters().iter().zip(arguments).for_each(|(id, argument)| values[id.index()] = Some(argument));
         for (id, instruction) in computation.iter() {
+            self.stop.check().map_err(|error| *error)?;
             let take = |operand: &InstrId| {
                 uses[operand.index()] -= 1;
                 let slot = &mut values[operand.index()];

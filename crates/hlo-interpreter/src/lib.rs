@@ -94,6 +94,7 @@ impl Executable for Interpreter {
         evaluator.device = Some(Device { config: self.module.config(), communicator });
         evaluator.rng_state = options.initial_rng_state(communicator);
         evaluator.observer = options.observer();
+        evaluator.stop = options.stop_flag();
         let result = evaluator.call(self.module.entry_id(), arguments.collect::<Result<_>>()?)?;
         result.into_leaves().into_iter().map(|leaf| Ok(Array::unshared(leaf)?.into_buffer())).collect()
     }

@@ -117,6 +117,11 @@ impl Builder {
         self.append(Inst::Load(Access { base, index: index.id, mask }), ty)
     }
 
+    /// Loads a byte that another thread may change.
+    pub fn poll(&self, byte: Pointer) -> Value<'_> {
+        self.append(Inst::Poll(byte), Type { scalar: Scalar::I8, lanes: 1 })
+    }
+
     pub fn store(&self, value: Value<'_>, base: Pointer, index: Value<'_>, mask: Option<Value<'_>>) {
         let mask = mask.map(|mask| mask.splat(value.ty.lanes).id);
         self.append(Inst::Store(Access { base, index: index.id, mask }, value.id), NO_VALUE);

@@ -206,6 +206,8 @@ pub enum Inst {
     /// Waits for every thread of the block.
     Barrier,
     Load(Access),
+    /// Loads a byte that another thread may change, so the load is made every time that it is reached.
+    Poll(Pointer),
     Store(Access, ValueId),
     /// Prefetches the cache line of an element. The element may be out of bounds.
     Prefetch(Access),

@@ -14,6 +14,7 @@ impl Inst {
             | Self::Bound(_)
             | Self::Coordinate(_)
             | Self::Barrier
+            | Self::Poll(_)
             | Self::Copy { .. }
             | Self::Loop
             | Self::EndIf => Vec::new(),

@@ -1,9 +1,9 @@
 //! Loads, stores and copies.
 
-use inkwell::AddressSpace;
 use inkwell::attributes::{Attribute, AttributeLoc};
 use inkwell::builder::BuilderError;
 use inkwell::values::{BasicValue, BasicValueEnum, CallSiteValue, PointerValue};
+use inkwell::{AddressSpace, AtomicOrdering};
 use kernel_ir::{Access, Function, Inst, Memory, Pointer, Scalar, Type};
 
 use crate::translate::{Built, Translator};
@@ -31,6 +31,7 @@ impl<'c> Translator<'c, '_> {
         for (inst, _) in function.body() {
             let used = match inst {
                 Inst::Load(access) | Inst::Store(access, _) | Inst::Prefetch(access) => [access.base; 2],
+                Inst::Poll(byte) => [*byte; 2],
                 Inst::Copy { from, to, .. } => [*from, *to],
                 _ => continue,
             };
@@ -115,6 +116,14 @@ impl<'c> Translator<'c, '_> {
         )?;
         self.align(call, 0, ty);
         Ok(call.try_as_basic_value().unwrap_basic())
+    }
+
+    /// A relaxed atomic load is a plain instruction on every target, which LLVM does not move out of a loop.
+    pub(crate) fn poll(&self, byte: Pointer) -> Built<'c> {
+        let loaded = self.builder.build_load(self.context.i8_type(), self.start(byte)?, "")?;
+        let instruction = loaded.as_instruction_value().expect("a load is an instruction");
+        instruction.set_atomic_ordering(AtomicOrdering::Monotonic).expect("a load has an ordering");
+        Ok(loaded)
     }
 
     pub(crate) fn store(&self, access: &Access, value: BasicValueEnum<'c>, ty: Type) -> Result<(), BuilderError> {

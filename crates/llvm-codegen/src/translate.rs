@@ -177,6 +177,7 @@ impl<'c, 'm> Translator<'c, 'm> {
                     value = Some(phi.as_basic_value());
                 }
                 Inst::Load(access) => value = Some(self.load(access, *ty)?),
+                Inst::Poll(byte) => value = Some(self.poll(*byte)?),
                 Inst::Store(access, stored) => self.store(access, self.value(*stored), function.type_of(*stored))?,
                 Inst::Prefetch(access) => self.prefetch(access, *ty)?,
                 Inst::Copy { from, to, size_bytes } => self.copy(*from, *to, *size_bytes)?,

@@ -13,15 +13,16 @@ impl Cost {
     pub(crate) const UNKNOWN: Self = Self { flops: None, bytes: None };
 }
 
-/// Of one instruction.
+/// The arithmetic and the traffic of one instruction.
 struct Work {
     flops: Option<f64>,
-    /// For each operand.
+    /// The bytes that are read of each operand.
     read_bytes: Vec<f64>,
     written_bytes: f64,
 }
 
-/// What the instructions hand to each other stays in the cache, and does not count as traffic.
+/// The cost of instructions that run as one op. The values that they pass among themselves stay in the cache, and do not
+/// count as traffic.
 pub(crate) fn of_op(module: &Module, members: &[InstructionRef]) -> Cost {
     let operands = |&(computation, id): &InstructionRef| {
         module[computation][id].operands.iter().map(move |&operand| (computation, operand))
@@ -31,7 +32,7 @@ pub(crate) fn of_op(module: &Module, members: &[InstructionRef]) -> Cost {
         let (computation, instruction) = (&module[computation], &module[computation][id]);
         let work = match instruction.op {
             Op::Fusion { calls, .. } => of_fusion(&module[calls]),
-            // Nobody counts the trips and branches within native code.
+            // The trips and branches inside generated code are not recorded, so the cost is unknown.
             Op::While { .. } | Op::Conditional { .. } => return Cost::UNKNOWN,
             _ => Work {
                 flops: None,
@@ -101,7 +102,7 @@ fn flops_per_result(computation: &Computation, instruction: &Instruction) -> f64
     if operand(0).element_type().is_float() { flops } else { 0.0 }
 }
 
-/// Of the largest leaf.
+/// The number of elements in the shape's largest array.
 fn element_count(shape: &Shape) -> f64 {
     shape.leaves().iter().map(|leaf| leaf.element_count()).max().unwrap_or(0) as f64
 }

@@ -58,7 +58,7 @@ impl Counter {
         }
     }
 
-    /// What stands beside a bare number.
+    /// The name for a column of plain numbers, which includes the unit if there is one.
     pub(crate) fn name_with_unit(self) -> &'static str {
         if self == Self::CpuTime { "cpu_time_ns" } else { self.name() }
     }

@@ -32,7 +32,8 @@ struct Thread {
     /// A new thread may be given the entry of one that has ended.
     id: ThreadId,
     role: ThreadRole,
-    /// With their reading at the start of the thunk. A perf event counts one thread, so each opens its own.
+    /// The thread's counters, with their reading at the start of the thunk. A perf event counts only one thread, so
+    /// each thread opens its own.
     counters: Option<Result<(ThreadCounters, Reading), String>>,
     tallies: Vec<Tally>,
 }
@@ -40,7 +41,7 @@ struct Thread {
 pub(crate) struct CountingTracer {
     group: Vec<Counter>,
     thunk_count: usize,
-    /// Only a thread itself takes its lock during the pass.
+    /// During the pass each thread locks only its own entry, so the locks are never contended.
     threads: ThreadLocal<Mutex<Thread>>,
 }
 
@@ -63,7 +64,7 @@ impl CountingTracer {
         perf::explain(self.group[0], error)
     }
 
-    /// One for each thunk. Also closes the counters.
+    /// Returns a tally for each thunk, and closes the counters.
     pub(crate) fn take_tallies(&self) -> Vec<Tally> {
         let mut totals = self.empty_tallies();
         for thread in &self.threads {

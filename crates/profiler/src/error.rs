@@ -24,7 +24,7 @@ pub enum ProfileError {
     UnavailableCounter {
         /// The first such counter.
         counter: Counter,
-        /// For people.
+        /// Why the counter cannot be read.
         reason: String,
     },
     /// A method of a [`MultiPassProfiler`](crate::MultiPassProfiler) was called at the wrong time.
@@ -33,16 +33,16 @@ pub enum ProfileError {
     OutOfOrder {
         /// The method.
         call: &'static str,
-        /// For people.
+        /// The state that the profiler was in.
         when: &'static str,
     },
     /// A pass did not repeat the execution, so that what it measured cannot be merged.
     #[error("pass {pass} of the profile did not repeat the execution: {difference}")]
     #[non_exhaustive]
     PassDiffers {
-        /// Counted from one.
+        /// The number of the pass, counted from one.
         pass: usize,
-        /// For people.
+        /// How the pass differed from the earlier ones.
         difference: String,
     },
 }

@@ -9,7 +9,7 @@ pub trait MultiPassProfiler: executable::Sealed {
     /// Whether another pass is to be started.
     fn needs_more_passes(&self) -> bool;
 
-    /// Allowed between passes, while more are needed.
+    /// Starts a pass. This is allowed between passes, while more are needed.
     fn start_pass(&mut self) -> Result<(), ProfileError>;
 
     /// Names a stretch of the pass. Ranges nest.
@@ -18,7 +18,7 @@ pub trait MultiPassProfiler: executable::Sealed {
     /// Ends the innermost range.
     fn pop_range(&mut self) -> Result<(), ProfileError>;
 
-    /// Allowed once every range has ended.
+    /// Ends the pass. This is allowed once every range has ended.
     fn stop_pass(&mut self) -> Result<(), ProfileError>;
 
     /// Merges the passes. Allowed once, after the last of them.

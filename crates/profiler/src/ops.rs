@@ -16,11 +16,11 @@ use crate::profile::ThunkTotals;
 pub struct OpProfile {
     name: String,
     source_name: Option<String>,
-    /// Absent if the executable does not tell.
+    /// The op's main instruction, if the executable records it.
     pub(crate) instruction: Option<InstructionRef>,
     /// The names of the other instructions.
     pub(crate) companions: Vec<String>,
-    /// Of one execution.
+    /// The cost of one execution of the op.
     pub(crate) cost: Cost,
     executions: u64,
     time: Duration,

@@ -38,14 +38,14 @@ impl ProfileOptions {
 }
 
 #[derive(Debug, PartialEq)]
-pub(crate) struct Plan {
+pub(crate) struct CounterSchedule {
     /// The counters of each pass after the timeline.
     pub(crate) groups: Vec<Vec<Counter>>,
     /// One line about the counters that are left out.
     pub(crate) notice: Option<String>,
 }
 
-impl Plan {
+impl CounterSchedule {
     pub(crate) fn new(options: &ProfileOptions, device: &TracedDevice) -> Result<Self, ProfileError> {
         match device {
             TracedDevice::Cpu => Self::choose(options, Counter::OF_CPUS, "only a GPU has it", perf::try_together),
@@ -106,8 +106,8 @@ mod tests {
     use super::*;
 
     /// A CPU that reads `width` hardware counters at once.
-    fn plan(options: &ProfileOptions, width: usize) -> Result<Plan, ProfileError> {
-        Plan::choose(options, Counter::OF_CPUS, "foreign", |group| {
+    fn plan(options: &ProfileOptions, width: usize) -> Result<CounterSchedule, ProfileError> {
+        CounterSchedule::choose(options, Counter::OF_CPUS, "foreign", |group| {
             let hardware = group.iter().filter(|counter| Counter::OF_CPUS[..4].contains(counter)).count();
             if hardware <= width { Ok(()) } else { Err("no room".into()) }
         })
@@ -120,11 +120,11 @@ mod tests {
     #[test]
     fn counters_share_a_pass_where_they_can() {
         let all = ProfileOptions::multipass();
-        assert_eq!(plan(&all, 4), Ok(Plan { groups: vec![Counter::OF_CPUS.into()], notice: None }));
+        assert_eq!(plan(&all, 4), Ok(CounterSchedule { groups: vec![Counter::OF_CPUS.into()], notice: None }));
         let groups = [&[Cycles, Instructions, CpuTime, PageFaults, ContextSwitches][..], &[CacheMisses, BranchMisses]];
         assert_eq!(plan(&all, 2).unwrap().groups, groups);
         assert_eq!(plan(&all, 1).unwrap().groups.len(), 4);
-        assert_eq!(plan(&ProfileOptions::default(), 4), Ok(Plan { groups: Vec::new(), notice: None }));
+        assert_eq!(plan(&ProfileOptions::default(), 4), Ok(CounterSchedule { groups: Vec::new(), notice: None }));
         assert_eq!(
             plan(&all.with_counters([PageFaults, Cycles, PageFaults]), 1).unwrap().groups,
             [[PageFaults, Cycles]]
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn missing_counters_get_one_line_unless_they_were_named() {
-        let Plan { groups, notice } = plan(&ProfileOptions::multipass(), 0).unwrap();
+        let CounterSchedule { groups, notice } = plan(&ProfileOptions::multipass(), 0).unwrap();
         assert_eq!(groups, [[CpuTime, PageFaults, ContextSwitches]]);
         assert_eq!(notice.unwrap(), "not counted: cycles, instructions, cache_misses, branch_misses (no room)");
         let named = |counter| plan(&ProfileOptions::default().with_counters([CpuTime, counter]), 0).unwrap_err();
@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn the_limit_on_passes_counts_the_timeline() {
         assert!(plan(&at_most(1), 4).unwrap().groups.is_empty());
-        let Plan { groups, notice } = plan(&at_most(2), 3).unwrap();
+        let CounterSchedule { groups, notice } = plan(&at_most(2), 3).unwrap();
         assert_eq!(groups.len(), 1);
         assert_eq!(notice.unwrap(), "not counted: branch_misses (that would take more passes than the limit of 2)");
         let error = plan(&at_most(2).with_counters([Cycles, Instructions]), 1).unwrap_err();
@@ -154,7 +154,13 @@ mod tests {
     #[test]
     fn a_gpu_without_counters_says_so() {
         let gpu = crate::tests::gpu("H100", false);
-        assert!(Plan::new(&ProfileOptions::multipass(), &gpu).unwrap().notice.unwrap().contains("H100 need CUPTI"));
-        assert!(Plan::new(&ProfileOptions::default().with_counters([Divergence]), &gpu).is_err());
+        assert!(
+            CounterSchedule::new(&ProfileOptions::multipass(), &gpu)
+                .unwrap()
+                .notice
+                .unwrap()
+                .contains("H100 need CUPTI")
+        );
+        assert!(CounterSchedule::new(&ProfileOptions::default().with_counters([Divergence]), &gpu).is_err());
     }
 }

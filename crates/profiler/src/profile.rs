@@ -26,7 +26,7 @@ pub(crate) struct TimelinePass {
     pub(crate) started: Option<SystemTime>,
     pub(crate) duration: Duration,
     pub(crate) ranges: Vec<NamedRange>,
-    /// For each device.
+    /// The lanes of each device.
     pub(crate) lanes: Vec<Vec<Lane>>,
 }
 
@@ -38,7 +38,7 @@ impl TimelinePass {
 
 pub(crate) struct CounterPass {
     pub(crate) group: Vec<Counter>,
-    /// For each device and thunk.
+    /// The tallies, indexed by device and then by thunk.
     pub(crate) tallies: Vec<Vec<Tally>>,
 }
 
@@ -57,12 +57,12 @@ pub struct Profile {
     pub(crate) device: TracedDevice,
     pub(crate) timeline: TimelinePass,
     pub(crate) counters: Vec<Counter>,
-    /// For each device and thunk.
+    /// The totals, indexed by device and then by thunk.
     pub(crate) totals: Vec<Vec<ThunkTotals>>,
     pub(crate) ops: Vec<OpProfile>,
     /// For each thunk, its position in `ops`, if it ran.
     pub(crate) op_of_thunk: Vec<Option<usize>>,
-    /// What was known to be missing before the first pass.
+    /// A line about the counters that were left out from the start.
     pub(crate) notice: Option<String>,
     /// Why some ops have no counts.
     pub(crate) gaps: IndexSet<String>,
@@ -121,7 +121,7 @@ impl Profile {
     }
 }
 
-/// A thunk takes as long as its driver spends on it. Helpers work within that time.
+/// A thunk's time is that of the thread which runs the execution. The workers' time falls within it.
 fn time_thunks(lanes: &[Lane], thunk_count: usize) -> Result<Vec<ThunkTotals>, ProfileError> {
     let mut totals = vec![ThunkTotals::default(); thunk_count];
     for lane in lanes {

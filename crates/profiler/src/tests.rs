@@ -7,7 +7,7 @@ use hlo_ir::{InstrId, Module};
 use prost::Message;
 
 use crate::output::wire::{self, stat};
-use crate::plan::Plan;
+use crate::plan::CounterSchedule;
 use crate::timeline::MAX_SPANS;
 use crate::{Counter, MultiPassProfiler, Profile, ProfileError, ProfileOptions, XProfProfiler, cost};
 
@@ -43,7 +43,7 @@ pub(crate) fn gpu(name: &str, has_counters: bool) -> TracedDevice {
 }
 
 fn gpu_profiler(groups: &[&[Counter]]) -> XProfProfiler {
-    let plan = Plan { groups: groups.iter().map(|group| group.to_vec()).collect(), notice: None };
+    let plan = CounterSchedule { groups: groups.iter().map(|group| group.to_vec()).collect(), notice: None };
     XProfProfiler::with_plan(program(), gpu("a GPU", true), 2..4, plan)
 }
 
@@ -186,7 +186,7 @@ fn a_helpers_page_faults_count_for_the_op() {
         tracer.begin(ThreadRole::Driver);
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                tracer.begin(ThreadRole::Helper);
+                tracer.begin(ThreadRole::Worker);
                 // Fresh memory, in steps of a huge page.
                 let mut memory = vec![0u8; PAGES << 21];
                 memory.iter_mut().step_by(1 << 21).for_each(|byte| *std::hint::black_box(byte) = 1);

@@ -25,9 +25,9 @@ pub(crate) struct Span {
 #[derive(Debug)]
 pub(crate) struct Lane {
     pub(crate) role: ThreadRole,
-    /// In the order of time. Every thunk that ran has at least one.
+    /// The spans in the order of time. Every thunk that ran has at least one.
     pub(crate) spans: Vec<Span>,
-    /// For each thunk that has a span, the runs that have none.
+    /// For each thunk, the sum of the runs that came after the lane was full, and so have no span of their own.
     aggregates: Vec<Option<Span>>,
     began: Instant,
 }
@@ -98,7 +98,7 @@ impl TimelineTracer {
         Span { thunk, start_ns, duration_ns: nanoseconds(duration), runs: 1 }
     }
 
-    /// Drivers come first.
+    /// Returns the lanes, with those of the threads that ran executions before those of the workers.
     pub(crate) fn take_lanes(&self) -> Vec<Lane> {
         let mut lanes: Vec<Lane> = self.lanes.iter().flat_map(|lanes| std::mem::take(&mut *lock(lanes))).collect();
         lanes.sort_by_key(|lane| (lane.role, lane.spans.first().map(|span| span.start_ns)));
@@ -137,12 +137,12 @@ mod tests {
     #[test]
     fn a_thread_that_changes_its_role_has_a_lane_for_each() {
         let tracer = TimelineTracer::new(Instant::now(), 3);
-        for (thunk, role) in [ThreadRole::Helper, ThreadRole::Driver, ThreadRole::Helper].into_iter().enumerate() {
+        for (thunk, role) in [ThreadRole::Worker, ThreadRole::Driver, ThreadRole::Worker].into_iter().enumerate() {
             tracer.begin(role);
             tracer.end(thunk);
         }
         let thunks = |lane: &Lane| (lane.role, lane.spans.iter().map(|span| span.thunk).collect());
         let lanes: Vec<(_, Vec<_>)> = tracer.take_lanes().iter().map(thunks).collect();
-        assert_eq!(lanes, [(ThreadRole::Driver, vec![1]), (ThreadRole::Helper, vec![0, 2])]);
+        assert_eq!(lanes, [(ThreadRole::Driver, vec![1]), (ThreadRole::Worker, vec![0, 2])]);
     }
 }

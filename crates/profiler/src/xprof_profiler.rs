@@ -9,7 +9,7 @@ use executable::{ExecuteOptions, TracedDevice, TracedProgram, Tracer};
 
 use crate::counting::CountingTracer;
 use crate::multi_pass::{Call, Order};
-use crate::plan::Plan;
+use crate::plan::CounterSchedule;
 use crate::profile::{CounterPass, NamedRange, TimelinePass};
 use crate::timeline::{TimelineTracer, nanoseconds};
 use crate::{MultiPassProfiler, Profile, ProfileError, ProfileOptions};
@@ -20,7 +20,7 @@ use crate::{MultiPassProfiler, Profile, ProfileError, ProfileOptions};
 pub struct XProfProfiler {
     program: Arc<TracedProgram>,
     device: TracedDevice,
-    plan: Plan,
+    plan: CounterSchedule,
     order: Order,
     pass: Option<Pass>,
     timeline: TimelinePass,
@@ -42,11 +42,16 @@ impl XProfProfiler {
         devices: Range<usize>,
         options: &ProfileOptions,
     ) -> Result<Self, ProfileError> {
-        let plan = Plan::new(options, &device)?;
+        let plan = CounterSchedule::new(options, &device)?;
         Ok(Self::with_plan(program, device, devices, plan))
     }
 
-    pub(crate) fn with_plan(program: TracedProgram, device: TracedDevice, devices: Range<usize>, plan: Plan) -> Self {
+    pub(crate) fn with_plan(
+        program: TracedProgram,
+        device: TracedDevice,
+        devices: Range<usize>,
+        plan: CounterSchedule,
+    ) -> Self {
         let (order, timeline) = (Order::new(1 + plan.groups.len()), TimelinePass::new(devices));
         Self { program: Arc::new(program), device, plan, order, pass: None, timeline, counted: Vec::new() }
     }

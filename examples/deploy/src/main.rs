@@ -1,12 +1,13 @@
 //! Serves an executable that takes and returns one `f32` array: `cargo run --release -p deploy -- model.helio`.
 //!
-//! Each line of the standard input is a request, with the array's elements. This program has no compiler in it.
+//! Each line of the standard input is a request, with the array's elements. This program contains no compiler.
+//! Because it makes a minimal client, it contains no LAPACK routines and no GPU runtime either.
 
 use std::error::Error;
 use std::process::ExitCode;
 use std::{env, io};
 
-use helio::{BufferView, BufferViewMut, Client, Compiled, Executable, ExecuteOptions};
+use helio::{BufferView, BufferViewMut, Client, Compiled, Device, Executable, ExecuteOptions};
 
 fn main() -> ExitCode {
     serve().inspect_err(|error| eprintln!("error: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
@@ -15,7 +16,7 @@ fn main() -> ExitCode {
 fn serve() -> Result<(), Box<dyn Error>> {
     let path = env::args_os().nth(1).ok_or("usage: deploy MODEL.helio")?;
     // SAFETY: an executable is native code, and whoever starts the server chooses one that they trust.
-    let model = Client::cpu().load(unsafe { Compiled::from_file(path)? })?;
+    let model = Client::minimal(Device::host()).load(unsafe { Compiled::from_file(path)? })?;
     let ([_], [result]) = (model.signature().parameters(), model.signature().results()) else {
         return Err("the model must take one array and return one".into());
     };

@@ -1,9 +1,9 @@
 //! A dot or convolution as the strides of a matrix product.
 
-use cpu_runtime::program::Axis;
 use hlo_indexing::{Atom, Index, Variable};
 use hlo_ir::{ComputationId, ElementType, Op};
 use kernel_ir::formula::{self, Expression, Formula, Layout, NodeId};
+use runtime_core::Axis;
 
 use super::{Part, Site};
 use crate::CompileError;
@@ -62,8 +62,12 @@ impl Product {
             let binding = bound.reads[argument];
             let offset_bytes = binding.offset_bytes + index.constant() as usize * element_type.size_bytes();
             let whole_bytes = site.computation[site.instruction.operands[binding.array]].array().size_bytes();
-            let part =
-                Part { value: site.operand(binding.array), offset_bytes, size_bytes: whole_bytes - offset_bytes };
+            let part = Part {
+                value: site.operand(binding.array),
+                offset_bytes,
+                size_bytes: whole_bytes - offset_bytes,
+                alignment_bytes: element_type.size_bytes(),
+            };
             Factor { part, element_type }
         };
         let mut starts = Vec::new();

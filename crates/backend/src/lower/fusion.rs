@@ -1,17 +1,21 @@
 //! The formulas of a loop fusion, tied to values. `K` is how a backend names the kernel of a formula.
 
 use buffer_plan::{Placement, ValueId, Write};
-use cpu_runtime::program::Slice;
 use hlo_ir::{Computation, Op};
 use kernel_ir::formula::{Binding, BoundFormula, Formula};
+use runtime_core::{KernelCall, Slice};
 
 use super::slice_of;
+
+/// An offset that is a multiple of this suits every element type.
+pub const FULL_ALIGNMENT_BYTES: usize = 8;
 
 /// A formula of a fusion, not yet tied to values.
 pub struct Template<K> {
     pub kernel: K,
-    reads: Vec<Binding>,
-    writes: Vec<Binding>,
+    /// Each argument with the size of its elements in bytes.
+    reads: Vec<(Binding, usize)>,
+    writes: Vec<(Binding, usize)>,
     may_share: Vec<(usize, usize)>,
     /// A kernel without loops has read everything before it writes anything.
     is_single_step: bool,
@@ -23,6 +27,8 @@ pub struct Part {
     pub value: ValueId,
     pub offset_bytes: usize,
     pub size_bytes: usize,
+    /// What the part's address must be a multiple of.
+    pub alignment_bytes: usize,
 }
 
 pub struct Launch<K> {
@@ -39,24 +45,37 @@ impl Part {
 }
 
 impl<K> Launch<K> {
-    /// What it reads, and what it writes.
-    pub fn slices(&self, placement: &Placement) -> [Vec<Slice>; 2] {
-        [&self.reads, &self.writes].map(|parts| parts.iter().map(|part| part.slice(placement)).collect())
+    /// The call of kernel number `kernel` with this launch's arguments.
+    pub fn call(&self, kernel: usize, placement: &Placement) -> KernelCall {
+        let slices = |parts: &[Part]| parts.iter().map(|part| part.slice(placement)).collect();
+        let mut call = KernelCall::new(kernel, slices(&self.reads), slices(&self.writes));
+        // Alignments are stated only where they can matter, because release 0.1 refuses a file that has them.
+        if call.reads.iter().chain(&call.writes).any(|slice| !slice.offset_bytes.is_multiple_of(FULL_ALIGNMENT_BYTES)) {
+            call.alignments_bytes = self.reads.iter().chain(&self.writes).map(|part| part.alignment_bytes).collect();
+        }
+        call
     }
 }
 
 impl<K: Clone> Template<K> {
     pub fn new(bound: BoundFormula, kernel_of: impl FnOnce(Formula) -> K) -> Self {
         let BoundFormula { formula, reads, writes, may_share } = bound;
+        let mut extents = formula.extents.iter();
+        let [reads, writes] = [reads, writes].map(|bindings| {
+            let with_element_bytes =
+                |(binding, &extent): (Binding, &i64)| (binding, binding.size_bytes / extent as usize);
+            bindings.into_iter().zip(&mut extents).map(with_element_bytes).collect()
+        });
         Self { is_single_step: formula.variables.is_empty(), kernel: kernel_of(formula), reads, writes, may_share }
     }
 
     pub fn launch(&self, operands: &[ValueId], results: &[ValueId]) -> Launch<K> {
-        let parts = |bindings: &[Binding], values: &[ValueId]| {
-            let part = |&Binding { array, offset_bytes, size_bytes }: &Binding| Part {
+        let parts = |bindings: &[(Binding, usize)], values: &[ValueId]| {
+            let part = |&(Binding { array, offset_bytes, size_bytes }, alignment_bytes): &(Binding, usize)| Part {
                 value: values[array],
                 offset_bytes,
                 size_bytes,
+                alignment_bytes,
             };
             bindings.iter().map(part).collect()
         };

@@ -1,8 +1,8 @@
 //! The arrays of an instruction that a runtime or a handler computes.
 
 use buffer_plan::{Placement, Step, ValueId, Write};
-use cpu_runtime::program::Slice;
 use hlo_ir::{ArrayShape, Op, Shape};
+use runtime_core::Slice;
 
 use super::{Site, slice_of};
 

@@ -9,17 +9,17 @@ use std::rc::Rc;
 
 use buffer_plan::{Dataflow, Home, Placement, Region, Step, ValueId, Write};
 use bytes::Bytes;
-use cpu_runtime::program::{Allocation, Slice};
 use executable::Signature;
 use hlo_ir::{Computation, ComputationId, InstrId, Instruction, Literal, Module, Op, Shape};
 use indexmap::IndexMap;
+use runtime_core::{Allocation, Slice};
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 use crate::{Capabilities, CompileError, Origins};
 
 pub use contraction::{Factor, Product, SlicedAxis};
-pub use fusion::{Launch, Part, Template, fusion_writes, updated_operand};
+pub use fusion::{FULL_ALIGNMENT_BYTES, Launch, Part, Template, fusion_writes, updated_operand};
 pub use library::LibraryCall;
 
 /// What a platform does with the instructions that compute.

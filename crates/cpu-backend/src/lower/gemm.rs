@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use backend::lower::{Product, Site, Template, slice_of, updated_operand};
 use buffer_plan::{Step, ValueId, Write};
-use cpu_runtime::program::{Contraction, Start, ThunkKind};
+use cpu_runtime::program::{Contraction, CpuOp, StartIndex, ThunkKind};
 use hlo_ir::{ComputationId, FusionKind, InstrId, Op};
 use kernel_ir::formula::{self, Expression, Layout};
 
@@ -131,12 +131,12 @@ fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, wri
     let reads = operands.map(|part| part.value).chain(of_epilogue).collect();
     let work = Work::Runtime(Box::new(move |placement, kernels| {
         let Product { batch, rows, columns, depth, starts, factors: [lhs, rhs], sum_type } = product.clone();
-        let starts = starts.iter().map(|start| Start {
+        let starts = starts.iter().map(|start| StartIndex {
             axis: start.axis,
             index: start.index.slice(placement),
             index_type: start.index_type,
         });
-        ThunkKind::Contraction(Box::new(Contraction {
+        ThunkKind::Op(CpuOp::Contraction(Box::new(Contraction {
             batch,
             rows,
             columns,
@@ -150,7 +150,7 @@ fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, wri
             output_type: sum_type,
             portable: kernels.is_portable(),
             epilogue: epilogue.as_ref().map(|launch| kernels.call(launch, placement)),
-        }))
+        })))
     }));
     Step::operation(name, work, reads, writes, false)
 }

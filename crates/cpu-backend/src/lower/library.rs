@@ -1,7 +1,7 @@
 //! The ops that the runtime does by itself: top-k, FFT, custom calls and collectives.
 
 use backend::lower::{LibraryCall, Site};
-use cpu_runtime::program::{Collective, CustomCall, Fft, Slice, SortInput, ThunkKind, TopK};
+use cpu_runtime::program::{Collective, CpuOp, CustomCall, Fft, Slice, SortInput, ThunkKind, TopK};
 use executable::{DeviceId, Exchange};
 use hlo_ir::{ArrayShape, Op};
 
@@ -19,17 +19,24 @@ pub(super) fn lower(site: &mut Site<'_, Work>) -> Result<(), CompileError> {
             let input = SortInput { slice: *slice, element_bytes: element_type.size_bytes() };
             let (rows, encoding) = (shape.element_count() / length, total_order(element_type));
             let (values, indices) = (results[0].1, results[1].1);
-            ThunkKind::TopK(Box::new(TopK { rows, length, k, input, encoding, largest, values, indices }))
+            ThunkKind::Op(CpuOp::TopK(Box::new(TopK { rows, length, k, input, encoding, largest, values, indices })))
         }),
         Op::Fft { fft_type, lengths } => Box::new(move |[operands, results]| {
             let (shape, input) = &operands[0];
             let (real_type, lengths) = (shape.element_type().real_type(), lengths.to_vec());
             let batch = shape.dims()[..shape.rank() - lengths.len()].iter().product();
-            ThunkKind::Fft(Box::new(Fft { fft_type, real_type, batch, lengths, input: *input, output: results[0].1 }))
+            ThunkKind::Op(CpuOp::Fft(Box::new(Fft {
+                fft_type,
+                real_type,
+                batch,
+                lengths,
+                input: *input,
+                output: results[0].1,
+            })))
         }),
         Op::CustomCall(call) => Box::new(move |[operands, results]| {
             let (target, backend_config) = (call.target.clone(), call.backend_config.clone());
-            ThunkKind::CustomCall(Box::new(CustomCall { target, backend_config, operands, results }))
+            ThunkKind::Op(CpuOp::CustomCall(Box::new(CustomCall { target, backend_config, operands, results })))
         }),
         Op::Collective(collective) if let Some(exchange) = Exchange::of(&collective, site.module.config()) => {
             Box::new(move |[operands, results]| {

@@ -2,7 +2,7 @@
 
 use backend::lower::{Site, slice_of};
 use buffer_plan::{ValueId, Write};
-use cpu_runtime::program::{KeyEncoding, Sort, SortInput, SortKey, SortOrder, SortOutput, ThunkKind};
+use cpu_runtime::program::{CpuOp, KeyEncoding, Sort, SortInput, SortKey, SortOrder, SortOutput, ThunkKind};
 use hlo_ir::{
     BinaryOp, Computation, ComputationId, Direction, ElementKind, ElementType, InstrId, Instruction, Module, Op, Order,
 };
@@ -89,7 +89,7 @@ impl Lowerer {
             let order = order
                 .clone()
                 .map_or_else(|formula| SortOrder::Comparator { kernel: kernels.kernel_of(formula) }, SortOrder::Keys);
-            ThunkKind::Sort(Box::new(Sort { outer, length, inner, inputs, order, outputs }))
+            ThunkKind::Op(CpuOp::Sort(Box::new(Sort { outer, length, inner, inputs, order, outputs })))
         }));
         site.push(work, reads, writes);
         Ok(())

@@ -1,7 +1,7 @@
 //! The contractions of common models.
 
-use cpu_runtime::CpuExecutable;
-use cpu_runtime::program::{Allocation, Axis, Contraction, Program, Slice, Thunk, ThunkKind};
+use cpu_runtime::program::{Allocation, Axis, Contraction, CpuOp, Program, Slice, Thunk, ThunkKind};
+use cpu_runtime::{CpuDevice, CpuExecutable};
 use executable::{Buffer, CustomCallRegistry, Signature, TargetMachineOptions};
 use hlo_ir::ArrayShape;
 use hlo_ir::ElementType::{self, BF16, F32, F64};
@@ -106,7 +106,7 @@ impl Case {
         let slice =
             |allocation, shape: &ArrayShape| Slice { allocation, offset_bytes: 0, size_bytes: shape.size_bytes() };
         let [batch, rows, columns, depth] = self.axes.clone();
-        let kind = ThunkKind::Contraction(Box::new(Contraction {
+        let kind = ThunkKind::Op(CpuOp::Contraction(Box::new(Contraction {
             batch,
             rows,
             columns,
@@ -120,13 +120,15 @@ impl Case {
             output_type,
             portable: false,
             epilogue: None,
-        }));
+        })));
         let thunks = vec![Thunk { name: self.name.clone(), kind }];
         let program = Program { thunks, temp_bytes: 0, constants: vec![], objects: vec![], kernels: vec![] };
         let signature = Signature::new(&[lhs.shape().clone(), rhs.shape().clone()], &[output], &[]).unwrap();
         let (target, registry) = (TargetMachineOptions::new("", "", ""), CustomCallRegistry::new());
         // SAFETY: the program has no code.
-        let executable = unsafe { CpuExecutable::load(program, signature, &target.into(), &registry) }.unwrap();
+        let executable =
+            unsafe { CpuExecutable::load(program, signature, &target.into(), &CpuDevice::new(None), &registry) }
+                .unwrap();
         let copies = if self.is_streamed { STREAMED_BYTES.div_ceil(rhs.as_bytes().len()) } else { 1 };
         (executable, lhs, (0..copies).map(|_| rhs.try_clone().unwrap()).collect())
     }

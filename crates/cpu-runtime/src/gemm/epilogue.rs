@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 
+use runtime_core::{Access, Concurrency, Invalid, Place};
+
 use super::prefetch_queue::PrefetchQueue;
 use super::tile::STRIP_BYTES;
-use crate::addresses::{Access, Address, Addresses, Binder, BoundKernel};
-use crate::error::Invalid;
+use crate::addresses::{Addresses, Binder, BoundKernel};
 use crate::program::{KernelCall, Slice};
 
 /// An array smaller than this is assumed to be in cache, and is not prefetched.
@@ -19,7 +20,7 @@ const MAX_STREAMS: usize = 8;
 ///
 /// The array is assumed to be laid out like the output. A wrong guess only wastes prefetches.
 struct Stream {
-    address: Address,
+    address: Place,
     element_bytes: usize,
 }
 
@@ -35,7 +36,7 @@ impl Epilogue {
         elements: usize,
         binder: &mut Binder<'_>,
     ) -> Result<Self, Invalid> {
-        let (kernel, mut streams) = (binder.kernel(call)?, Vec::new());
+        let (kernel, mut streams) = (binder.kernel(call, Concurrency::Parallel)?, Vec::new());
         let mut seen = vec![output];
         for &slice in call.reads.iter().chain(&call.writes) {
             let element_bytes = [1, 2, 4, 8].into_iter().find(|bytes| bytes * elements == slice.size_bytes);

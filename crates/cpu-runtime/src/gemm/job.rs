@@ -11,9 +11,9 @@ use super::plan::{GemmPlan, Method};
 use super::prefetch_queue::PrefetchQueue;
 use super::tile::MAX_TILE_ROWS;
 use super::tiling::Tiling;
-use crate::addresses::Addresses;
+use crate::addresses::{Addresses, Pointer};
 use crate::program::EPILOGUE_COLUMN_MULTIPLE;
-use crate::team::{Pointer, Team};
+use crate::team::Team;
 
 /// This many tasks for each thread are enough for work stealing to even out the load.
 const TASKS_PER_THREAD: usize = 4;
@@ -170,7 +170,7 @@ impl<'a> Job<'a> {
         if let (Some((epilogue, addresses)), 1) = (self.epilogue, self.plan.segments) {
             let [rows, columns] = self.output_block(task, rows, task.columns.clone());
             // SAFETY: with one segment, the task owns this part of the output.
-            unsafe { epilogue.kernel.call(addresses, [rows.start, rows.end], [columns.start, columns.end]) };
+            unsafe { addresses.call(epilogue.kernel, [rows.start, rows.end], [columns.start, columns.end]) };
         }
     }
 
@@ -190,7 +190,7 @@ impl<'a> Job<'a> {
                     plan.add(self.segment_output(0, first), self.segment_output(segment, first), count);
                 }
                 if let Some((epilogue, addresses)) = self.epilogue {
-                    epilogue.kernel.call(addresses, [rows.start, rows.end], [0, columns]);
+                    addresses.call(epilogue.kernel, [rows.start, rows.end], [0, columns]);
                 }
             }
         });

@@ -58,18 +58,19 @@ mod tile;
 mod tiled;
 mod tiling;
 
+use runtime_core::{Access, Invalid, Place, require_disjoint};
+
 use self::epilogue::Epilogue;
 use self::job::Job;
 use self::plan::{GemmPlan, Method};
 pub(crate) use self::simd::InstructionSet;
-use self::start_index::StartIndex;
+use self::start_index::BoundStartIndex;
 use self::tiling::Tiling;
-use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
-use crate::error::Invalid;
+use crate::addresses::{Addresses, Binder, Pointer};
+use crate::ops::Routine;
 use crate::program::Contraction;
 use crate::scratch::ScratchSize;
-use crate::steps::Routine;
-use crate::team::{Pointer, Tasks, Team};
+use crate::team::{Tasks, Team};
 
 /// A product with fewer vector multiply-adds than this, about three microseconds of work, runs on one thread.
 const MIN_PARALLEL_OPERATIONS: usize = 20_000;
@@ -82,10 +83,10 @@ pub(crate) struct ContractionStep {
     plan: GemmPlan,
     tiling: Tiling,
     is_parallel: bool,
-    lhs: Address,
-    rhs: Address,
-    start_indices: Vec<StartIndex>,
-    output: Address,
+    lhs: Place,
+    rhs: Place,
+    start_indices: Vec<BoundStartIndex>,
+    output: Place,
     epilogue: Option<Epilogue>,
 }
 
@@ -98,6 +99,8 @@ impl ContractionStep {
         let plan = GemmPlan::new(contraction, instruction_set)?;
         let &Contraction { lhs, rhs, output, .. } = contraction;
         require_disjoint(&[lhs, rhs], &[output])?;
+        // The epilogue writes while other threads still read the operands.
+        contraction.epilogue.iter().try_for_each(|call| require_disjoint(&[lhs, rhs], &call.writes))?;
         let (lhs, rhs) = if plan.is_transposed { (rhs, lhs) } else { (lhs, rhs) };
         let vectors = plan.batches * plan.rows.max(MIN_EFFECTIVE_ROWS) * plan.columns.div_ceil(plan.kernels.lanes);
         Ok(Self {
@@ -108,7 +111,7 @@ impl ContractionStep {
             start_indices: contraction
                 .starts
                 .iter()
-                .map(|start| StartIndex::new(start, &plan, binder))
+                .map(|start| BoundStartIndex::new(start, &plan, binder))
                 .collect::<Result<_, _>>()?,
             output: binder.array(output, Access::Write, plan.output_count(), plan.element_bytes)?,
             epilogue: contraction

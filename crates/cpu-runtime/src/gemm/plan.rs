@@ -9,10 +9,10 @@ use std::ops::Range;
 use std::{mem, slice};
 
 use hlo_ir::ElementType;
+use runtime_core::{Invalid, checked_product, invalid, require};
 
 use super::loop_nest::LoopNest;
 use super::simd::{InstructionSet, Kernels, MAX_LANES, OperandKernels};
-use crate::error::{Invalid, checked_product, invalid, require};
 use crate::program::{Axis, Contraction};
 
 /// The longest chain of additions. A greater depth is summed in blocks, which limits the rounding error.

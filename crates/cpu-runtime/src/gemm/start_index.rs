@@ -4,14 +4,14 @@
 //! address saves copying the slice.
 
 use hlo_ir::ElementKind;
+use runtime_core::{Access, Invalid, Place, require};
 
 use super::plan::GemmPlan;
-use crate::addresses::{Access, Address, Addresses, Binder};
-use crate::error::{Invalid, require};
-use crate::program::Start;
+use crate::addresses::{Addresses, Binder};
+use crate::program::StartIndex;
 
-pub(super) struct StartIndex {
-    index: Address,
+pub(super) struct BoundStartIndex {
+    index: Place,
     index_bytes: usize,
     is_signed: bool,
     /// The largest valid index. A larger index is clamped to it, as `dynamic-slice` requires.
@@ -20,9 +20,9 @@ pub(super) struct StartIndex {
     strides: [usize; 2],
 }
 
-impl StartIndex {
-    pub(super) fn new(start: &Start, plan: &GemmPlan, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
-        let &Start { axis, index, index_type } = start;
+impl BoundStartIndex {
+    pub(super) fn new(start: &StartIndex, plan: &GemmPlan, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
+        let &StartIndex { axis, index, index_type } = start;
         require!(index_type.is_integer() && index_type.bits() >= 8, "a start index cannot be of type {index_type}");
         let strides = [axis.lhs_stride, axis.rhs_stride];
         Ok(Self {
@@ -37,7 +37,7 @@ impl StartIndex {
     /// Reads the index, and returns the offset of each operand in elements. The operands' extents cover every offset.
     ///
     /// # Safety
-    /// `addresses` is the resolved table of the program that this index belongs to.
+    /// `addresses` are those of an execution of the program that this index belongs to.
     pub(super) unsafe fn offsets(&self, addresses: Addresses<'_>) -> [usize; 2] {
         let mut bytes = [0; size_of::<usize>()];
         // SAFETY: `new` checked that the slice holds an index, and no integer is wider than the array.

@@ -8,10 +8,9 @@ use proptest::test_runner::RngSeed;
 use rayon::ThreadPool;
 
 use super::*;
-use crate::addresses::resolve;
+use crate::CpuDevice;
 use crate::program::{Allocation, Axis, EPILOGUE_COLUMN_MULTIPLE, KernelCall, KernelFn, Slice};
-use crate::team::tests::pool;
-use crate::team::{Pointer, Roster, allocate_bytes};
+use crate::team::tests::{pool, with_team};
 
 /// The sizes of the batch, row, column and depth axes.
 type Sizes = [Vec<usize>; 4];
@@ -138,11 +137,7 @@ impl Problem {
             size_bytes: constants[index].len(),
         };
         let output = Slice { allocation: Allocation::Temp, offset_bytes: 0, size_bytes: output_bytes };
-        let epilogue = Some(KernelCall {
-            kernel: usize::from(output_type == F64),
-            reads: vec![constant(2)],
-            writes: vec![output],
-        });
+        let epilogue = Some(KernelCall::new(usize::from(output_type == F64), vec![constant(2)], vec![output]));
         let (lhs, rhs) = (constant(0), constant(1));
         let contraction = Contraction {
             batch,
@@ -163,19 +158,16 @@ impl Problem {
         let (signature, kernels) = (Signature::new(&[], &[], &[]).unwrap(), [negate::<f32> as KernelFn, negate::<f64>]);
         let mut binder = Binder::new(&signature, &constants, output_bytes, &kernels);
         let step = ContractionStep::new(&contraction, instruction_set, &mut binder).unwrap();
-        let layout = binder.finish();
-        let copy = |bytes: &[u8]| {
-            let mut buffer = allocate_bytes(bytes.len()).unwrap();
-            buffer.as_bytes_mut().copy_from_slice(bytes);
-            buffer
-        };
+        let arguments = binder.into_kernel_arguments();
+        let copy = |bytes: &[u8]| Buffer::from_slice(&[bytes.len()], bytes).unwrap();
         let mut buffers: Vec<Buffer> = vec![copy(&vec![0xff; output_bytes + GUARD_BYTES])];
         buffers.extend(constants.iter().map(|constant| copy(constant)));
         let bases: Vec<_> = buffers.iter_mut().map(|buffer| Pointer(buffer.as_bytes_mut().as_mut_ptr())).collect();
-        let mut table = vec![Pointer::NULL; layout.len()];
-        resolve(&layout.fixed, &bases, &mut table);
-        // SAFETY: the table is resolved, and the roster has the step's scratch.
-        unsafe { step.run(Addresses(&table), &mut Roster::new(step.scratch_size()).unwrap().team(Some(pool))) };
+        let table: Vec<_> = arguments.iter().map(|place| Pointer(bases[place.base].at(place.offset_bytes))).collect();
+        let addresses = Addresses { bases: &bases, argument_table: &table };
+        // SAFETY: the bases are the temporary memory and the constants, and the team has the step's scratch.
+        let run = |team: &mut Team<'_>| unsafe { step.run(addresses, team) };
+        with_team(&CpuDevice::new(None), Some(pool), step.scratch_size(), run);
 
         let (output, guard) = buffers[0].as_bytes().split_at(output_bytes);
         assert_eq!(guard, [0xff; GUARD_BYTES]);

@@ -14,11 +14,11 @@ use memmap2::{Mmap, MmapOptions};
 use object::LittleEndian as Le;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, Rela, SectionHeader, SectionTable, Sym, SymbolTable};
+use runtime_core::{Invalid, invalid, require};
 use rustc_hash::FxHashMap;
 
 use self::relocate::{Machine, Relocation, STUB_BYTES};
 use crate::LoadError;
-use crate::error::{Invalid, invalid, require};
 use crate::program::{KernelFn, KernelSymbol};
 
 /// A section may ask for at most this alignment. It is the smallest page size, to which every mapping is aligned.

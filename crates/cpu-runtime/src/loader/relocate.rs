@@ -1,8 +1,7 @@
 //! Applies the relocations that position-independent code in the small code model uses, on x86-64 and AArch64.
 
 use object::elf;
-
-use crate::error::{Invalid, invalid, require};
+use runtime_core::{Invalid, invalid, require};
 
 pub(super) const STUB_BYTES: usize = 16;
 

@@ -6,8 +6,8 @@
 use bytemuck::Pod;
 use hlo_ir::ElementType;
 use num_traits::PrimInt;
+use runtime_core::{Invalid, invalid, require};
 
-use crate::error::{Invalid, invalid, require};
 use crate::program::KeyEncoding;
 
 /// An unsigned integer that the algorithms sort: an encoded key, alone or joined with its position.

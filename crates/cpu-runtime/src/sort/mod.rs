@@ -17,16 +17,17 @@ mod wide;
 use std::ops::Range;
 use std::slice;
 
+use runtime_core::{Access, Invalid, Place, checked_product, invalid, require, require_disjoint};
+
 use self::keys::{Key, KeyOrder, Word, with_key_type};
 use self::network::LINE_BYTES;
 use self::radix::RowWorkers;
 use self::row::Row;
 pub(crate) use self::top_k::TopKStep;
-use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
-use crate::error::{Invalid, checked_product, invalid, require};
+use crate::addresses::{Addresses, Binder};
+use crate::ops::Routine;
 use crate::program::{KernelFn, Sort, SortOrder};
 use crate::scratch::{ScratchSize, carve, carved_bytes};
-use crate::steps::Routine;
 use crate::team::Team;
 
 /// The longest row. Positions within a row must fit in an `s32`.
@@ -42,7 +43,7 @@ const MAX_SHARED_ROWS: usize = 3;
 
 #[derive(Clone, Copy)]
 struct Array {
-    address: Address,
+    address: Place,
     element_bytes: usize,
 }
 
@@ -64,7 +65,7 @@ pub(crate) struct SortStep {
     inner: usize,
     inputs: Vec<Array>,
     /// Each output with the input that it is a permutation of. An output without an input receives the positions.
-    outputs: Vec<(Address, Option<usize>)>,
+    outputs: Vec<(Place, Option<usize>)>,
     method: Method,
 }
 

@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use std::{mem, slice};
 
 use super::keys::Word;
-use crate::team::{Pointer, Team, part};
+use crate::addresses::Pointer;
+use crate::team::{Team, part};
 
 /// Below this many words for each byte of the key, a comparison sort is faster.
 const MIN_WORDS_PER_PASS: usize = 48;

@@ -7,10 +7,9 @@ use super::keys::{Key, KeyOrder, Word, with_key_type};
 use super::radix::{self, RowWorkers};
 use super::wide::with_wide_vectors;
 use super::{Array, Method, SortStep, merge};
-use crate::addresses::Addresses;
+use crate::addresses::{Addresses, Pointer};
 use crate::program::KernelFn;
 use crate::scratch::carve;
-use crate::team::Pointer;
 
 /// A loop shorter than this does not repay the cost of selecting an instruction set at run time.
 const MIN_WIDE_LENGTH: usize = 32;
@@ -51,7 +50,7 @@ pub(super) struct Row<'a> {
 
 impl<'a> Row<'a> {
     /// # Safety
-    /// `addresses` is the resolved table of the step's program, and nobody else works on this row.
+    /// `addresses` are those of an execution of the step's program, and nobody else works on this row.
     pub(super) unsafe fn new(step: &'a SortStep, addresses: Addresses<'a>, index: usize) -> Self {
         let first = if step.inner == 1 {
             index * step.length

@@ -6,14 +6,15 @@
 
 use std::slice;
 
+use runtime_core::{Access, Invalid, Place, checked_product, require, require_disjoint};
+
 use super::keys::{Key, KeyOrder, Word, with_key_type};
 use super::wide::with_wide_vectors;
 use super::{MAX_LENGTH, key_and_position_bytes};
-use crate::addresses::{Access, Address, Addresses, Binder, require_disjoint};
-use crate::error::{Invalid, checked_product, require};
+use crate::addresses::{Addresses, Binder};
+use crate::ops::Routine;
 use crate::program::TopK;
 use crate::scratch::{ScratchSize, carve, carved_bytes};
-use crate::steps::Routine;
 use crate::team::Team;
 
 const GRAIN_ELEMENTS: usize = 8192;
@@ -28,9 +29,9 @@ pub(crate) struct TopKStep {
     /// This is `None` if `k` is so large that few blocks could be ruled out. Every element is then a candidate.
     block_length: Option<usize>,
     order: KeyOrder,
-    input: Address,
-    values: Address,
-    indices: Address,
+    input: Place,
+    values: Place,
+    indices: Place,
 }
 
 impl TopKStep {

@@ -4,7 +4,7 @@ use std::{env, fs};
 
 use bytes::Bytes;
 use cpu_runtime::program::{Allocation, KernelSymbol, Program, Slice, Thunk, ThunkKind};
-use cpu_runtime::{CpuExecutable, LoadError};
+use cpu_runtime::{CpuDevice, CpuExecutable, LoadError};
 use executable::{CustomCallRegistry, ExecuteOptions, Signature, TargetMachineOptions};
 use proptest::test_runner::{Config, RngSeed};
 
@@ -60,7 +60,15 @@ pub(crate) fn load(
     registry: &CustomCallRegistry,
 ) -> Result<CpuExecutable, LoadError> {
     // SAFETY: the tests give each kernel the slices that it needs, and never run damaged code.
-    unsafe { CpuExecutable::load(program, signature, &TargetMachineOptions::default().into(), registry) }
+    unsafe {
+        CpuExecutable::load(
+            program,
+            signature,
+            &TargetMachineOptions::default().into(),
+            &CpuDevice::new(None),
+            registry,
+        )
+    }
 }
 
 pub(crate) fn threads(count: usize) -> ExecuteOptions {

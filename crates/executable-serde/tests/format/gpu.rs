@@ -19,19 +19,17 @@ fn build() -> Build {
     let mut host = crate::build();
     let [a, b, c] = [slice(Allocation::Parameter(1), 4), slice(Allocation::Result(2), 8), slice(Allocation::Temp, 12)];
     let launch = |kernel| {
-        ThunkKind::Kernel(Launch {
-            kernel,
+        ThunkKind::Op(GpuOp::Kernel(Launch {
+            call: KernelCall::new(kernel, vec![a], vec![b, c]),
             blocks: 3,
             threads_per_block: 64,
-            reads: vec![a],
-            writes: vec![b, c],
             scalars: vec![0, u64::MAX],
-        })
+        }))
     };
     let shape = ArrayShape::new(ElementType::F32, &[2, 3]).with_layout(&[0, 1]);
     let call = |callee| {
         let (operands, results) = (vec![(shape.clone(), a)], vec![(shape.clone(), b), (shape.clone(), c)]);
-        ThunkKind::CustomCall(CustomCall { callee, operands, results }.into())
+        ThunkKind::Op(GpuOp::CustomCall(CustomCall { callee, operands, results }.into()))
     };
     let handler = || call(Callee::Handler { target: "gpu_handler".into(), backend_config: "{a = 2}".into() });
     let gemm = Gemm {
@@ -49,11 +47,12 @@ fn build() -> Build {
     let named = |prefix: &str, kinds: Vec<ThunkKind>| -> Vec<_> {
         kinds.into_iter().enumerate().map(|(number, kind)| Thunk { name: format!("{prefix}.{number}"), kind }).collect()
     };
-    let inner = vec![launch(0), launch(1), ThunkKind::Gemm(gemm.into()), handler(), call(Callee::HostProgram(1))];
+    let inner =
+        vec![launch(0), launch(1), ThunkKind::Op(GpuOp::Gemm(gemm.into())), handler(), call(Callee::HostProgram(1))];
     let conditional = ThunkKind::Conditional { index: c, branches: vec![Vec::new(), named("inner", inner)] };
     let repeat = ThunkKind::Repeat { trips: 1 << 40, body: named("repeated", vec![conditional, handler()]) };
     let condition =
-        named("condition", vec![ThunkKind::Copy { from: a, to: c }, ThunkKind::Memset { to: b, byte: 200 }]);
+        named("condition", vec![ThunkKind::Copy { from: a, to: c }, ThunkKind::Op(GpuOp::Memset { to: b, byte: 200 })]);
     let outer = ThunkKind::While { condition, predicate: c, body: named("body", vec![repeat]) };
     let mut program = crate::cpu(&mut host).clone();
     program.objects.clear();

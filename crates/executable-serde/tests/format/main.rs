@@ -23,21 +23,21 @@ fn build() -> Build {
         (Allocation::Temp, 0),
     ]
     .map(|(allocation, offset_bytes)| slice(allocation, offset_bytes));
-    let call = KernelCall { kernel: 1, reads: vec![a, c], writes: vec![b] };
+    let call = KernelCall::new(1, vec![a, c], vec![b]);
     let axes = |size| vec![Axis { size, lhs_stride: size + 1, rhs_stride: size + 2 }];
     let input = SortInput { slice: a, element_bytes: 2 };
     let outputs = vec![SortOutput { slice: b, input: Some(0) }, SortOutput { slice: d, input: None }];
     let sort = |order| {
-        ThunkKind::Sort(
+        ThunkKind::Op(CpuOp::Sort(
             Sort { outer: 2, length: 3, inner: 4, inputs: vec![input], order, outputs: outputs.clone() }.into(),
-        )
+        ))
     };
     let encodings =
         [KeyEncoding::Unsigned, KeyEncoding::Signed, KeyEncoding::Float, KeyEncoding::NanLast(ElementType::BF16)];
     let shape = ArrayShape::new(ElementType::C64, &[2, 3]);
     let mut inner = vec![
-        ThunkKind::Kernel { call: call.clone(), items: 1 << 40, grain: 7 },
-        ThunkKind::Contraction(Box::new(Contraction {
+        ThunkKind::Op(CpuOp::Kernel { call: call.clone(), items: 1 << 40, grain: 7 }),
+        ThunkKind::Op(CpuOp::Contraction(Box::new(Contraction {
             batch: axes(2),
             rows: axes(3),
             columns: axes(4),
@@ -51,24 +51,24 @@ fn build() -> Build {
             output_type: ElementType::F32,
             portable: true,
             epilogue: Some(call),
-        })),
+        }))),
         sort(SortOrder::Comparator { kernel: 0 }),
         sort(SortOrder::Keys(encodings.map(|encoding| SortKey { input: 1, encoding, descending: true }).into())),
-        ThunkKind::TopK(
+        ThunkKind::Op(CpuOp::TopK(
             TopK { rows: 5, length: 6, k: 2, input, encoding: encodings[3], largest: true, values: b, indices: d }
                 .into(),
-        ),
-        ThunkKind::CustomCall(Box::new(CustomCall {
+        )),
+        ThunkKind::Op(CpuOp::CustomCall(Box::new(CustomCall {
             target: "handler".into(),
             backend_config: "{a = 1}".into(),
             operands: vec![(shape.clone().with_layout(&[0, 1]), a)],
             results: vec![(shape.clone(), b)],
-        })),
+        }))),
     ];
     inner.extend([FftType::Fft, FftType::Ifft, FftType::Rfft, FftType::Irfft].map(|fft_type| {
-        ThunkKind::Fft(
+        ThunkKind::Op(CpuOp::Fft(
             Fft { fft_type, real_type: ElementType::F64, batch: 3, lengths: vec![4, 5], input: a, output: b }.into(),
-        )
+        ))
     }));
     let inner = inner.into_iter().enumerate().map(|(number, kind)| Thunk { name: format!("inner.{number}"), kind });
     let conditional = thunk(ThunkKind::Conditional { index: c, branches: vec![Vec::new(), inner.collect()] });
@@ -132,13 +132,22 @@ fn reading_gives_back_what_was_written_without_copying_constants() {
 }
 
 #[test]
+fn the_stop_flag_and_the_alignments_of_a_kernel_are_kept() {
+    let (reads, writes) = (vec![slice(Allocation::StopFlag, 0)], vec![slice(Allocation::Temp, 4)]);
+    let call = KernelCall { kernel: 0, reads, writes, alignments_bytes: vec![1, 4] };
+    let mut changed = build();
+    cpu(&mut changed).thunks.push(thunk(CpuOp::Kernel { call, items: 1, grain: 1 }.into()));
+    assert_eq!(*Package::read(&written(&package(changed.clone())).into()).unwrap().build(), changed);
+}
+
+#[test]
 fn the_starts_of_a_contraction_are_kept_and_fingerprinted() {
     let mut changed = build();
     let ThunkKind::While { body, .. } = &mut cpu(&mut changed).thunks[0].kind else { panic!("the loop is first") };
     let ThunkKind::Conditional { branches, .. } = &mut body[0].kind else { panic!("it holds the conditional") };
-    let ThunkKind::Contraction(contraction) = &mut branches[1][1].kind else { panic!("it is second") };
+    let ThunkKind::Op(CpuOp::Contraction(contraction)) = &mut branches[1][1].kind else { panic!("it is second") };
     let axis = Axis { size: 6, lhs_stride: 7, rhs_stride: 8 };
-    contraction.starts.push(Start { axis, index: slice(Allocation::Temp, 4), index_type: ElementType::U32 });
+    contraction.starts.push(StartIndex { axis, index: slice(Allocation::Temp, 4), index_type: ElementType::U32 });
     let read = Package::read(&written(&package(changed.clone())).into()).unwrap();
     assert_eq!(*read.build(), changed);
     assert_ne!(read.fingerprint(), package(build()).fingerprint());

@@ -1,5 +1,6 @@
-//! Conversions to and from other crates' arrays, each behind the feature of the crate's name.
+//! Conversions to and from other libraries' arrays. Those that need a crate are behind the feature of its name.
 
+mod dlpack;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 #[cfg(feature = "safetensors")]

@@ -1,9 +1,9 @@
 use ndarray::{ArrayView, ArrayViewD, Dimension};
 
-use crate::{Buffer, BufferError, BufferView, Element};
+use crate::{Buffer, BufferError, BufferView, NativeType};
 
 /// Borrows an array in standard layout, and copies any other. Needs the feature `ndarray`.
-impl<'a, T: Element, D: Dimension> TryFrom<ArrayView<'a, T, D>> for BufferView<'a> {
+impl<'a, T: NativeType, D: Dimension> TryFrom<ArrayView<'a, T, D>> for BufferView<'a> {
     type Error = BufferError;
 
     fn try_from(array: ArrayView<'a, T, D>) -> Result<Self, BufferError> {
@@ -15,18 +15,18 @@ impl<'a, T: Element, D: Dimension> TryFrom<ArrayView<'a, T, D>> for BufferView<'
 }
 
 /// Copies the array. Needs the feature `ndarray`.
-impl<T: Element, D: Dimension> TryFrom<ArrayView<'_, T, D>> for Buffer {
+impl<T: NativeType, D: Dimension> TryFrom<ArrayView<'_, T, D>> for Buffer {
     type Error = BufferError;
 
     fn try_from(array: ArrayView<'_, T, D>) -> Result<Self, BufferError> {
-        let mut buffer = Self::zeroed(hlo_ir::ArrayShape::new(T::TYPE, array.shape()))?;
+        let mut buffer = Self::zeroed(hlo_ir::ArrayShape::new(T::ELEMENT_TYPE, array.shape()))?;
         buffer.as_mut_slice()?.iter_mut().zip(array).for_each(|(to, from)| *to = *from);
         Ok(buffer)
     }
 }
 
 /// Borrows the buffer. Needs the feature `ndarray`.
-impl<'a, T: Element> TryFrom<&'a Buffer> for ArrayViewD<'a, T> {
+impl<'a, T: NativeType> TryFrom<&'a Buffer> for ArrayViewD<'a, T> {
     type Error = BufferError;
 
     fn try_from(buffer: &'a Buffer) -> Result<Self, BufferError> {

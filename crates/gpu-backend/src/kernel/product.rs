@@ -2,9 +2,9 @@
 //! windows: an implicit GEMM.
 
 use backend::lower::Product;
-use cpu_runtime::program::Axis;
 use hlo_ir::{ElementType, Op};
 use kernel_ir::{Binary, Builder, Element, Pointer, Type, Value};
+use runtime_core::Axis;
 
 use super::{Geometry, argument, both, coordinates, digits, div_ceil, index_type, lane, limited, only_if, stored};
 

@@ -11,10 +11,10 @@ use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use backend::Capabilities;
-use backend::lower::{Backend, LibraryCall, Part, Site, Template, fusion_writes};
+use backend::lower::{Backend, FULL_ALIGNMENT_BYTES, LibraryCall, Part, Site, Template, fusion_writes};
 use backend::{CompileError, CompileOptions};
 use buffer_plan::{Placement, ValueId, Write};
-use gpu_runtime::program::{Callee, CustomCall, ThunkKind};
+use gpu_runtime::program::{Callee, CustomCall, GpuOp, ThunkKind};
 use hlo_ir::{ComputationId, FusionKind, Op};
 use kernel_ir::formula::{self, Formula, Layout};
 use rustc_hash::FxHashMap;
@@ -77,7 +77,7 @@ impl Backend for Lowerer<'_> {
         LibraryCall::push(site, |call| {
             Work::Runtime(Box::new(move |placement| {
                 let [operands, results] = call.placed(placement);
-                ThunkKind::CustomCall(Box::new(CustomCall { callee: callee.clone(), operands, results }))
+                ThunkKind::Op(GpuOp::CustomCall(Box::new(CustomCall { callee: callee.clone(), operands, results })))
             }))
         });
         Ok(())
@@ -128,7 +128,7 @@ impl<'o> Lowerer<'o> {
 }
 
 fn whole(value: ValueId, size_bytes: usize) -> Part {
-    Part { value, offset_bytes: 0, size_bytes }
+    Part { value, offset_bytes: 0, size_bytes, alignment_bytes: FULL_ALIGNMENT_BYTES }
 }
 
 fn scratch(site: &mut Site<'_, Work>, size_bytes: usize) -> Part {

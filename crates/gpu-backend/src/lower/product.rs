@@ -4,9 +4,9 @@
 use backend::CompileError;
 use backend::lower::{Factor, Part, Product, Site};
 use buffer_plan::Write;
-use cpu_runtime::program::Axis;
-use gpu_runtime::program::{Gemm, Matrices, ThunkKind};
+use gpu_runtime::program::{Gemm, GpuOp, Matrices, ThunkKind};
 use hlo_ir::{ComputationId, ElementType, Op, Precision, PrecisionConfig};
+use runtime_core::Axis;
 
 use super::{Launch, Lowerer, Work, formulas, push_launches, scratch, whole};
 use crate::kernel::product::Tiled;
@@ -85,7 +85,7 @@ impl Lowerer<'_> {
                 batch_stride: batch,
             });
             let output = output.slice(placement);
-            ThunkKind::Gemm(Box::new(Gemm {
+            ThunkKind::Op(GpuOp::Gemm(Box::new(Gemm {
                 batch,
                 rows,
                 columns,
@@ -96,7 +96,7 @@ impl Lowerer<'_> {
                 output,
                 output_type,
                 allows_tf32,
-            }))
+            })))
         }));
         site.push(work, operands.map(|(part, _)| part.value).into(), vec![Write::new(output.value, None)]);
         Ok(())

@@ -35,9 +35,10 @@ impl CudaDevice {
     }
 }
 
-fn find(ordinal: usize) -> Result<sys::CUdevice, DeviceError> {
+/// Loads and initializes the driver, and asks for the number of its GPUs.
+pub(crate) fn device_count() -> Result<usize, DeviceError> {
     let refuse = |reason: String| Err(DeviceError::Unavailable(reason));
-    let (mut version, mut count, mut device) = (0, 0, 0);
+    let (mut version, mut count) = (0, 0);
     // SAFETY: whoever asks for a GPU trusts its driver. Every version has these functions, which write one integer.
     unsafe {
         if !sys::is_culib_present() {
@@ -50,11 +51,18 @@ fn find(ordinal: usize) -> Result<sys::CUdevice, DeviceError> {
             return refuse(format!("the driver is for CUDA {major}.{minor}, and 11.4 is the least"));
         }
         check("cuDeviceGetCount", sys::cuDeviceGetCount(&mut count))?;
-        let Some(index) = i32::try_from(ordinal).ok().filter(|&index| index < count) else {
-            return refuse(format!("the CUDA driver has {count} devices, and none with the ordinal {ordinal}"));
-        };
-        check("cuDeviceGet", sys::cuDeviceGet(&mut device, index))?;
     }
+    Ok(usize::try_from(count).unwrap_or(0))
+}
+
+fn find(ordinal: usize) -> Result<sys::CUdevice, DeviceError> {
+    let (count, mut device) = (device_count()?, 0);
+    if ordinal >= count {
+        let reason = format!("the CUDA driver has {count} devices, and none with the ordinal {ordinal}");
+        return Err(DeviceError::Unavailable(reason));
+    }
+    // SAFETY: the driver is initialized, and the function writes one integer.
+    check("cuDeviceGet", unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) })?;
     Ok(device)
 }
 

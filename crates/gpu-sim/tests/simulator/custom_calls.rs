@@ -10,9 +10,9 @@ use gpu_runtime::program::*;
 use crate::programs::*;
 
 fn call(callee: Callee, from: Slice, to: Slice) -> Thunk {
-    thunk(ThunkKind::CustomCall(
+    thunk(ThunkKind::Op(GpuOp::CustomCall(
         CustomCall { callee, operands: vec![(shape(), from)], results: vec![(shape(), to)] }.into(),
-    ))
+    )))
 }
 
 fn handler(target: &str, from: Slice, to: Slice) -> Thunk {
@@ -58,7 +58,8 @@ fn a_host_program_runs_between_kernels() {
     register_scale(&mut rig, "scale", Platform::Cpu, 1);
     let (operands, results) = (vec![(shape(), INPUT)], vec![(shape(), OUTPUT)]);
     let scale = cpu::CustomCall { target: "scale".into(), backend_config: "{factor = 5}".into(), operands, results };
-    let thunks = vec![cpu::Thunk { name: "scale".into(), kind: cpu::ThunkKind::CustomCall(scale.into()) }];
+    let thunks =
+        vec![cpu::Thunk { name: "scale".into(), kind: cpu::ThunkKind::Op(cpu::CpuOp::CustomCall(scale.into())) }];
     let on_host =
         cpu::Program { thunks, temp_bytes: 0, constants: Vec::new(), objects: Vec::new(), kernels: Vec::new() };
     let calling = |index| Program {

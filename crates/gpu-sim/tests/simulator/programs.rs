@@ -43,12 +43,12 @@ pub(crate) fn thunk(kind: ThunkKind) -> Thunk {
 }
 
 pub(crate) fn launch(from: Slice, to: Slice, amount: i32) -> Launch {
-    let (reads, writes, scalars) = (vec![from], vec![to], vec![amount as u64]);
-    Launch { kernel: 0, blocks: 1, threads_per_block: 4, reads, writes, scalars }
+    let call = KernelCall::new(0, vec![from], vec![to]);
+    Launch { call, blocks: 1, threads_per_block: 4, scalars: vec![amount as u64] }
 }
 
 pub(crate) fn add(from: Slice, to: Slice, amount: i32) -> Thunk {
-    thunk(ThunkKind::Kernel(launch(from, to, amount)))
+    thunk(ThunkKind::Op(GpuOp::Kernel(launch(from, to, amount))))
 }
 
 pub(crate) fn copy(from: Slice, to: Slice) -> Thunk {
@@ -93,7 +93,11 @@ pub(crate) struct Rig {
 impl Rig {
     pub(crate) fn new() -> Self {
         let log = Log::default();
-        Self { gpu: Gpu::new(Spy(SimDevice::new(), log.clone())), log, registry: CustomCallRegistry::new() }
+        Self {
+            gpu: Gpu::new(Spy(SimDevice::new(), log.clone()), cpu_runtime::CpuDevice::new(None)),
+            log,
+            registry: CustomCallRegistry::new(),
+        }
     }
 
     pub(crate) fn try_load(&self, program: Program, signature: Signature) -> Result<GpuExecutable, LoadError> {

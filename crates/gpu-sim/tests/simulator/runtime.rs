@@ -15,17 +15,20 @@ fn three_steps() -> Vec<Thunk> {
 }
 
 #[test]
-fn loading_uploads_constants_once_and_dropping_frees_everything() {
+fn loading_uploads_constants_once_and_the_device_keeps_the_memory() {
     let rig = Rig::new();
     let upper_half = Slice { offset_bytes: 8, size_bytes: 8, ..OUTPUT };
-    let executable = rig.load(vec![add(CONSTANT, OUTPUT, 1), thunk(ThunkKind::Memset { to: upper_half, byte: 255 })]);
+    let executable =
+        rig.load(vec![add(CONSTANT, OUTPUT, 1), thunk(ThunkKind::Op(GpuOp::Memset { to: upper_half, byte: 255 }))]);
     assert_eq!(rig.log.take(["allocate", "upload", "create_blas_stream"]), [1, 1, 0]);
     for new_allocations in [3, 0, 0] {
         assert_eq!(run(&executable, vector([0; 4])), [11, 21, -1, -1]);
         assert_eq!(rig.log.take(["allocate", "upload", "create_stream"]), [new_allocations, 1, 0]);
     }
     drop(executable);
-    assert_eq!(rig.log.take(["free", "unload_module"]), [4, 1]);
+    assert_eq!(rig.log.take(["free", "unload_module"]), [0, 1]);
+    rig.gpu.trim();
+    assert_eq!(rig.log.take(["free"]), [4]);
 }
 
 #[test]
@@ -75,8 +78,10 @@ fn empty_arrays_need_no_memory() {
     let rig = Rig::new();
     let shapes = [ArrayShape::new(ElementType::F32, &[0, 3])];
     let nothing = Slice { size_bytes: 0, ..OUTPUT };
-    let thunks =
-        vec![thunk(ThunkKind::Memset { to: nothing, byte: 0 }), copy(Slice { size_bytes: 0, ..TEMP }, nothing)];
+    let thunks = vec![
+        thunk(ThunkKind::Op(GpuOp::Memset { to: nothing, byte: 0 })),
+        copy(Slice { size_bytes: 0, ..TEMP }, nothing),
+    ];
     let program = Program { temp_bytes: 0, constants: vec![Default::default()], ..program(thunks) };
     let executable = rig.try_load(program, Signature::new(&shapes, &shapes, &[(0, 0)]).unwrap()).unwrap();
     let argument = executable.upload(Buffer::zeroed(shapes[0].clone()).unwrap()).unwrap();
@@ -93,6 +98,20 @@ fn a_repeated_run_is_one_replay() {
         assert_eq!(run(&executable, vector([value; 4])), [value + 11; 4]);
         assert_eq!(rig.log.take(["launch", "begin_capture", "replay"]), calls);
     }
+}
+
+#[test]
+fn executables_share_a_stream_and_its_memory_and_take_their_graphs_with_them() {
+    let rig = Rig::new();
+    let [first, second] = [(); 2].map(|()| rig.load(three_steps()));
+    for executable in [&first, &second].repeat(3) {
+        assert_eq!(run(executable, vector([0; 4])), [11; 4]);
+    }
+    assert_eq!(rig.log.take(["create_stream", "allocate", "begin_capture", "replay"]), [1, 2 + 3, 2, 4]);
+    drop(first);
+    assert_eq!(rig.log.take(["destroy_graph", "unload_module"]), [1, 1]);
+    assert_eq!(run(&second, vector([1; 4])), [12; 4]);
+    assert_eq!(rig.log.take(["create_stream", "allocate", "destroy_graph"]), [0; 3]);
 }
 
 #[test]
@@ -183,7 +202,8 @@ fn products_are_right_in_every_transposition_and_with_gaps() {
         };
         let shapes = [100, 100, 24].map(|length| ArrayShape::new(f32, &[length]));
         let signature = Signature::new(&shapes[..2], &shapes[2..], &[]).unwrap();
-        let executable = Rig::new().try_load(program(vec![thunk(ThunkKind::Gemm(gemm.into()))]), signature).unwrap();
+        let executable =
+            Rig::new().try_load(program(vec![thunk(ThunkKind::Op(GpuOp::Gemm(gemm.into())))]), signature).unwrap();
         let results = executable.execute(buffers.iter().map(Into::into).collect(), &ExecuteOptions::default()).unwrap();
 
         let at = |operand: usize, matrices: Matrices, [position, first, second]: [usize; 3]| {
@@ -221,7 +241,7 @@ fn tf32_is_used_only_where_it_is_allowed() {
             output_type: f32,
             allows_tf32,
         };
-        let executable = Rig::new().load(vec![thunk(ThunkKind::Gemm(gemm.into()))]);
+        let executable = Rig::new().load(vec![thunk(ThunkKind::Op(GpuOp::Gemm(gemm.into())))]);
         assert_eq!(run(&executable, vector([value.to_bits() as i32; 4]))[0] as u32, expected.to_bits());
     }
 }

@@ -14,7 +14,7 @@ fn load(program: Program) -> Result<GpuExecutable, LoadError> {
 fn kernel(change: impl FnOnce(&mut Launch)) -> Thunk {
     let mut launch = launch(INPUT, OUTPUT, 0);
     change(&mut launch);
-    thunk(ThunkKind::Kernel(launch))
+    thunk(ThunkKind::Op(GpuOp::Kernel(launch)))
 }
 
 fn gemm(change: impl FnOnce(&mut Gemm)) -> Thunk {
@@ -33,7 +33,7 @@ fn gemm(change: impl FnOnce(&mut Gemm)) -> Thunk {
         allows_tf32: false,
     };
     change(&mut gemm);
-    thunk(ThunkKind::Gemm(gemm.into()))
+    thunk(ThunkKind::Op(GpuOp::Gemm(gemm.into())))
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn each_invalid_thunk_is_refused_with_its_reason() {
     assert!(load(program(vec![kernel(|_| {}), gemm(|_| {})])).is_ok());
     let short = Slice { size_bytes: 0, ..TEMP };
     let cases = [
-        (kernel(|launch| launch.kernel = 1), "no kernel 1"),
+        (kernel(|launch| launch.call.kernel = 1), "no kernel 1"),
         (kernel(|launch| launch.blocks = 1 << 31), "a grid has at most"),
         (kernel(|launch| launch.threads_per_block = 0), "from 1 to 1024"),
         (kernel(|launch| launch.threads_per_block = 1025), "from 1 to 1024"),
@@ -49,8 +49,11 @@ fn each_invalid_thunk_is_refused_with_its_reason() {
         (add(whole(Allocation::Parameter(1)), OUTPUT, 0), "no Parameter(1)"),
         (add(Slice { offset_bytes: 17, ..TEMP }, OUTPUT, 0), "do not fit"),
         (add(Slice { offset_bytes: usize::MAX, ..TEMP }, OUTPUT, 0), "do not fit"),
+        (kernel(|launch| (launch.blocks, launch.call.reads) = (2, vec![Slice { size_bytes: 8, ..OUTPUT }])), "overlap"),
+        (kernel(|launch| launch.call.alignments_bytes = vec![4]), "1 alignments for 2"),
+        (add(Slice { size_bytes: 1, ..whole(Allocation::StopFlag) }, OUTPUT, 0), "no StopFlag"),
         (add(TEMP, INPUT, 0), "writes to Parameter(0)"),
-        (thunk(ThunkKind::Memset { to: CONSTANT, byte: 0 }), "writes to Constant(0)"),
+        (thunk(ThunkKind::Op(GpuOp::Memset { to: CONSTANT, byte: 0 })), "writes to Constant(0)"),
         (copy(TEMP, Slice { offset_bytes: 8, ..TEMP }), "overlap"),
         (copy(short, OUTPUT), "copies 0 bytes to 16"),
         (gemm(|gemm| gemm.depth = 0), "a size is zero"),
@@ -58,7 +61,7 @@ fn each_invalid_thunk_is_refused_with_its_reason() {
         (gemm(|gemm| gemm.lhs.leading_stride = 1), "less than the 2"),
         (gemm(|gemm| gemm.rhs.leading_stride = 3), "needs 20 bytes"),
         (gemm(|gemm| gemm.batch = 2), "needs 32 bytes"),
-        (gemm(|gemm| (gemm.batch, gemm.lhs.batch_stride) = (5, 1 << 62)), "it needs"),
+        (gemm(|gemm| (gemm.batch, gemm.lhs.batch_stride) = (5, 1 << 62)), "too large"),
         (gemm(|gemm| gemm.output.offset_bytes = 2), "not aligned"),
         (gemm(|gemm| gemm.lhs.slice = TEMP), "overlap"),
         (gemm(|gemm| gemm.operand_type = ElementType::F64), "multiply f64 into f32"),

@@ -7,7 +7,7 @@ use crate::timeline::Span;
 
 /// The host, or a GPU.
 pub(super) struct Process<'p> {
-    /// As XProf spells it.
+    /// The name of the host or the GPU, as XProf spells it.
     pub(super) name: String,
     pub(super) tracks: Vec<Track<'p>>,
 }
@@ -20,7 +20,7 @@ pub(super) struct Track<'p> {
 pub(super) struct Event<'p> {
     pub(super) name: &'p str,
     pub(super) start_ns: u64,
-    /// Never zero, which would make it an instant.
+    /// The duration is never zero, because viewers would show that as an instant.
     pub(super) duration_ns: u64,
     pub(super) stats: Vec<(&'static str, Value)>,
 }
@@ -59,7 +59,7 @@ fn tracks(profile: &Profile, local_index: usize, id: usize) -> Vec<Track<'_>> {
             // XLA's tools know a stream by this prefix.
             (TracedDevice::Gpu { .. }, _) => format!("Stream #{number}"),
             (TracedDevice::Cpu, ThreadRole::Driver) => format!("Device {id}, driver"),
-            (TracedDevice::Cpu, ThreadRole::Helper) => format!("Device {id}, worker {number}"),
+            (TracedDevice::Cpu, ThreadRole::Worker) => format!("Device {id}, worker {number}"),
         };
         for (name, spans) in [(name.clone(), &lane.spans), (name + ", later runs summed", &lane.aggregates())] {
             tracks.push(Track {
@@ -76,7 +76,7 @@ struct Events<'p> {
     profile: &'p Profile,
     local_index: usize,
     id: usize,
-    /// For each thunk.
+    /// For each thunk, how many of its runs have become events.
     runs_shown: Vec<u64>,
 }
 

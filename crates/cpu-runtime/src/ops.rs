@@ -1,0 +1,89 @@
+//! The CPU's own operations in their bound form, and how a program's operations are validated into it.
+
+use std::sync::Arc;
+
+use executable::{CustomCallRegistry, TargetMachineOptions};
+use runtime_core::{Concurrency, Invalid};
+
+use crate::LoadError;
+use crate::addresses::{Addresses, Binder, BoundKernel};
+use crate::custom_call::BoundCustomCall;
+use crate::fft::FftPlanners;
+use crate::gemm::{ContractionStep, InstructionSet};
+use crate::program::CpuOp;
+use crate::scratch::ScratchSize;
+use crate::sort::{SortStep, TopKStep};
+use crate::team::Team;
+
+/// An algorithm that is written in Rust in the runtime, such as a matrix product or a sort, bound to its slices.
+pub(crate) trait Routine: Send + Sync {
+    fn scratch_size(&self) -> ScratchSize;
+
+    /// # Safety
+    /// `addresses` are those of an execution of this routine's program, and the team has the scratch that it asked for.
+    unsafe fn run(&self, addresses: Addresses<'_>, team: &mut Team<'_>);
+}
+
+#[repr(u8)]
+pub(crate) enum BoundOp {
+    /// A kernel with too few items to share among threads.
+    SerialKernel {
+        kernel: BoundKernel,
+        items: usize,
+    },
+    ParallelKernel {
+        kernel: BoundKernel,
+        items: usize,
+        grain: usize,
+    },
+    Routine(Box<dyn Routine>),
+    CustomCall(Box<BoundCustomCall>),
+}
+
+/// Validates the operations of one program.
+pub(crate) struct OpBinder<'a> {
+    /// The most scratch that any routine so far needs.
+    pub(crate) scratch_size: ScratchSize,
+    registry: &'a CustomCallRegistry,
+    target: &'a Arc<TargetMachineOptions>,
+    fft_planners: FftPlanners,
+}
+
+impl<'a> OpBinder<'a> {
+    pub(crate) fn new(registry: &'a CustomCallRegistry, target: &'a Arc<TargetMachineOptions>) -> Self {
+        Self { scratch_size: ScratchSize::default(), registry, target, fft_planners: FftPlanners::default() }
+    }
+
+    /// Returns `None` for a kernel without items.
+    pub(crate) fn bind(
+        &mut self,
+        name: &str,
+        op: &CpuOp,
+        binder: &mut Binder<'_>,
+    ) -> Result<Option<BoundOp>, LoadError> {
+        let locate = |reason: Invalid| reason.of_thunk(name);
+        let routine: Box<dyn Routine> = match op {
+            CpuOp::Kernel { call, items, grain } => {
+                let (items, grain) = (*items as usize, (*grain as usize).max(1));
+                let concurrency = if items > 1 { Concurrency::Parallel } else { Concurrency::Serial };
+                let kernel = binder.kernel(call, concurrency).map_err(locate)?;
+                return Ok((items > 0).then_some(match items / grain {
+                    0 | 1 => BoundOp::SerialKernel { kernel, items },
+                    _ => BoundOp::ParallelKernel { kernel, items, grain },
+                }));
+            }
+            CpuOp::CustomCall(call) => {
+                let call = BoundCustomCall::new(name, call, binder, self.registry, self.target)?;
+                return Ok(Some(BoundOp::CustomCall(Box::new(call))));
+            }
+            CpuOp::Contraction(contraction) => {
+                Box::new(ContractionStep::new(contraction, InstructionSet::best(), binder).map_err(locate)?)
+            }
+            CpuOp::Sort(sort) => Box::new(SortStep::new(sort, binder).map_err(locate)?),
+            CpuOp::TopK(top_k) => Box::new(TopKStep::new(top_k, binder).map_err(locate)?),
+            CpuOp::Fft(fft) => self.fft_planners.plan(fft, binder).map_err(locate)?,
+        };
+        self.scratch_size = self.scratch_size.max(routine.scratch_size());
+        Ok(Some(BoundOp::Routine(routine)))
+    }
+}

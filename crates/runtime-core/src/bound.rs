@@ -1,0 +1,209 @@
+//! The validator, which turns thunks into the bound form that can run.
+
+use std::sync::Arc;
+
+use executable::{DeviceId, Exchange};
+
+use crate::{
+    Access, Binder, Collective, Invalid, InvalidThunk, MAX_NESTING, Outputs, Place, Slice, Thunk, ThunkKind, invalid,
+    require, require_disjoint,
+};
+
+/// A thunk whose slices have been checked. `Op` is the bound form of a platform's own operations.
+#[derive(Clone)]
+pub struct BoundThunk<Op> {
+    pub kind: BoundKind<Op>,
+    pub label: Arc<Label>,
+}
+
+/// The variants mean what those of [`ThunkKind`] do. The tag is a plain byte, which the walker decodes fastest.
+#[derive(Clone)]
+#[repr(u8)]
+pub enum BoundKind<Op> {
+    Op(Op),
+    Copy {
+        from: Place,
+        to: Place,
+        size_bytes: usize,
+    },
+    Collective(Box<BoundCollective>),
+    DeviceId {
+        id: DeviceId,
+        num_partitions: usize,
+        output: Place,
+    },
+    RngState {
+        output: Place,
+    },
+    While {
+        condition: Box<[BoundThunk<Op>]>,
+        predicate: Place,
+        body: Box<[BoundThunk<Op>]>,
+    },
+    Repeat {
+        trips: u64,
+        body: Box<[BoundThunk<Op>]>,
+    },
+    /// There is at least one branch.
+    Conditional {
+        index: Place,
+        branches: Box<[Box<[BoundThunk<Op>]>]>,
+    },
+}
+
+/// An exchange whose groups fit the sizes of its input and output, which do not overlap.
+#[derive(Clone)]
+pub struct BoundCollective {
+    pub exchange: Exchange,
+    pub input: Place,
+    pub input_bytes: usize,
+    pub output: Place,
+    pub output_bytes: usize,
+}
+
+/// What errors, observers and profiles say about a thunk. An ordinary execution never reads it.
+pub struct Label {
+    pub name: String,
+    /// The position among the program's leaf thunks, by which a tracer knows it. Loops and conditionals have none.
+    pub leaf_number: Option<usize>,
+    /// Where the thunk writes, with the sizes in bytes.
+    pub outputs: Box<[(Place, usize)]>,
+}
+
+/// Validates thunks at every depth.
+///
+/// `bind_op` validates one of the platform's own operations, given the name of its thunk. It returns `None` for an
+/// operation that has nothing to do, which is then left out.
+pub fn bind_thunks<'a, Op: Outputs, Bound, K: Copy, E: From<InvalidThunk>>(
+    thunks: &[Thunk<Op>],
+    binder: &mut Binder<'a, K>,
+    bind_op: impl FnMut(&str, &Op, &mut Binder<'a, K>) -> Result<Option<Bound>, E>,
+) -> Result<Box<[BoundThunk<Bound>]>, E> {
+    Validator { binder, bind_op, leaf_count: 0 }.sequence(thunks, 0)
+}
+
+struct Validator<'v, 'a, K, F> {
+    binder: &'v mut Binder<'a, K>,
+    bind_op: F,
+    leaf_count: usize,
+}
+
+type Sequence<Op> = Box<[BoundThunk<Op>]>;
+
+impl<'a, K: Copy, F> Validator<'_, 'a, K, F> {
+    fn sequence<Op: Outputs, Bound, E>(&mut self, thunks: &[Thunk<Op>], nesting: usize) -> Result<Sequence<Bound>, E>
+    where
+        F: FnMut(&str, &Op, &mut Binder<'a, K>) -> Result<Option<Bound>, E>,
+        E: From<InvalidThunk>,
+    {
+        let mut bound = Vec::with_capacity(thunks.len());
+        for thunk in thunks {
+            if nesting > MAX_NESTING {
+                let reason = invalid!("it is inside more than {MAX_NESTING} loops and conditionals");
+                return Err(reason.of_thunk(&thunk.name).into());
+            }
+            let nested = match &thunk.kind {
+                ThunkKind::While { condition, body, .. } => vec![condition, body],
+                ThunkKind::Repeat { body, .. } => vec![body],
+                ThunkKind::Conditional { branches, .. } => branches.iter().collect(),
+                _ => Vec::new(),
+            };
+            let mut inner = Vec::with_capacity(nested.len());
+            for thunks in nested {
+                inner.push(self.sequence(thunks, nesting + 1)?);
+            }
+            self.add(thunk, inner, &mut bound)?;
+        }
+        Ok(bound.into())
+    }
+
+    /// Adds a thunk whose `inner` sequences are bound. It is not inlined, so that the recursion's frames stay small.
+    #[inline(never)]
+    fn add<Op: Outputs, Bound, E>(
+        &mut self,
+        Thunk { name, kind }: &Thunk<Op>,
+        inner: Vec<Sequence<Bound>>,
+        bound: &mut Vec<BoundThunk<Bound>>,
+    ) -> Result<(), E>
+    where
+        F: FnMut(&str, &Op, &mut Binder<'a, K>) -> Result<Option<Bound>, E>,
+        E: From<InvalidThunk>,
+    {
+        let locate = |reason: Invalid| reason.of_thunk(name);
+        let leaf_number = kind.is_leaf().then_some(self.leaf_count);
+        self.leaf_count += usize::from(kind.is_leaf());
+        let bound_kind = match kind {
+            ThunkKind::Op(op) => (self.bind_op)(name, op, self.binder)?.map(BoundKind::Op),
+            _ => bind_shared(kind, inner, self.binder).map_err(locate)?,
+        };
+        let Some(bound_kind) = bound_kind else { return Ok(()) };
+        let output = |slice: Slice| Ok((self.binder.slice(slice, Access::Write)?, slice.size_bytes));
+        let outputs = outputs(kind).into_iter().map(output).collect::<Result<_, _>>().map_err(locate)?;
+        bound
+            .push(BoundThunk { kind: bound_kind, label: Arc::new(Label { name: name.clone(), leaf_number, outputs }) });
+        Ok(())
+    }
+}
+
+/// Binds one of the thunks that every platform has. Returns `None` if it has nothing to do.
+fn bind_shared<Op, Bound, K: Copy>(
+    kind: &ThunkKind<Op>,
+    mut inner: Vec<Sequence<Bound>>,
+    binder: &Binder<'_, K>,
+) -> Result<Option<BoundKind<Bound>>, Invalid> {
+    Ok(Some(match *kind {
+        ThunkKind::Op(_) => unreachable!("the platform binds its own operations"),
+        ThunkKind::Copy { from, to } => {
+            let size_bytes = to.size_bytes;
+            require!(from.size_bytes == size_bytes, "it copies {} bytes to {size_bytes}", from.size_bytes);
+            require_disjoint(&[from], &[to])?;
+            let (from, to) = (binder.slice(from, Access::Read)?, binder.slice(to, Access::Write)?);
+            return Ok((size_bytes > 0).then_some(BoundKind::Copy { from, to, size_bytes }));
+        }
+        ThunkKind::Collective(ref collective) => BoundKind::Collective(bind_collective(collective, binder)?.into()),
+        ThunkKind::DeviceId { id, output } => BoundKind::DeviceId {
+            id,
+            num_partitions: binder.signature().num_partitions(),
+            output: binder.array(output, Access::Write, 1, size_of::<u32>())?,
+        },
+        ThunkKind::RngState { output } => {
+            BoundKind::RngState { output: binder.array(output, Access::Write, 2, size_of::<u64>())? }
+        }
+        ThunkKind::While { predicate, .. } => BoundKind::While {
+            predicate: binder.array(predicate, Access::Read, 1, 1)?,
+            body: inner.remove(1),
+            condition: inner.remove(0),
+        },
+        ThunkKind::Repeat { .. } if inner[0].is_empty() => return Ok(None),
+        ThunkKind::Repeat { trips, .. } => BoundKind::Repeat { trips, body: inner.remove(0) },
+        ThunkKind::Conditional { index, .. } => {
+            require!(!inner.is_empty(), "it has no branch");
+            let index = binder.array(index, Access::Read, 1, size_of::<i32>())?;
+            BoundKind::Conditional { index, branches: inner.into() }
+        }
+    }))
+}
+
+fn bind_collective<K: Copy>(collective: &Collective, binder: &Binder<'_, K>) -> Result<BoundCollective, Invalid> {
+    let &Collective { ref exchange, input, output } = collective;
+    exchange.validate(binder.signature().device_count(), input.size_bytes, output.size_bytes).map_err(Invalid)?;
+    require_disjoint(&[input], &[output])?;
+    Ok(BoundCollective {
+        exchange: exchange.clone(),
+        input: binder.slice(input, Access::Read)?,
+        input_bytes: input.size_bytes,
+        output: binder.slice(output, Access::Write)?,
+        output_bytes: output.size_bytes,
+    })
+}
+
+fn outputs<Op: Outputs>(kind: &ThunkKind<Op>) -> Vec<Slice> {
+    match kind {
+        ThunkKind::Op(op) => op.outputs(),
+        ThunkKind::Copy { to: output, .. } | ThunkKind::DeviceId { output, .. } | ThunkKind::RngState { output } => {
+            vec![*output]
+        }
+        ThunkKind::Collective(collective) => vec![collective.output],
+        ThunkKind::While { .. } | ThunkKind::Repeat { .. } | ThunkKind::Conditional { .. } => Vec::new(),
+    }
+}
