@@ -11,6 +11,7 @@ use hlo_interpreter::LoadError;
 use hlo_ir::{ParseError, ParseErrorKind, ProtoError};
 
 use crate::builder::BuildError;
+use crate::module::StablehloError;
 use crate::{BufferError, CollectiveError, ExecuteError};
 
 /// Why a module or an executable could not be built, read, compiled, loaded or run.
@@ -212,9 +213,10 @@ impl Error {
         self.cause.downcast_ref().map(|error: &BuildError| error.location)
     }
 
-    /// The line and the column, counted from one, of an error in HLO text. The message starts with them.
+    /// The line and the column, counted from one, of an error in the text of a module. The message starts with them.
     pub fn position(&self) -> Option<(usize, usize)> {
-        self.cause.downcast_ref().map(ParseError::position)
+        let in_stablehlo = || self.cause.downcast_ref().and_then(StablehloError::position);
+        self.cause.downcast_ref().map(ParseError::position).or_else(in_stablehlo)
     }
 }
 

@@ -19,7 +19,7 @@
 //!
 //! | To | See |
 //! |---|---|
-//! | Make a [`Module`] | [`builder`], [`Module::from_text`], [`Module::from_proto`] |
+//! | Make a [`Module`] | [`builder`], [`Module::from_text`], [`Module::from_proto`], [`Module::from_stablehlo`] |
 //! | Get an [`Executable`] for a [`Device`] | [`Client`] |
 //! | Save an executable, or read one | [`Compiled`] |
 //! | Pass arrays | [`Buffer`], [`BufferView`], [`DeviceBuffer`], [`Argument`] |

@@ -1,5 +1,6 @@
 //! Modules, with their representation hidden.
 
+mod mlir;
 mod replay;
 
 use std::path::Path;
@@ -7,6 +8,7 @@ use std::{fmt, fs};
 
 use hlo_ir::{Literal, Snapshot};
 
+pub(crate) use self::mlir::StablehloError;
 use crate::{
     ArgumentError, Buffer, Compiled, CustomCallRegistry, Error, ErrorKind, Executable, HloFingerprint, Signature,
 };
@@ -16,16 +18,23 @@ use crate::{
 pub struct Module(hlo_ir::Module);
 
 impl Module {
-    /// Reads HLO text.
+    /// Reads the text of HLO or of StableHLO, and tells which it is from its start.
     pub fn from_text(text: &str) -> Result<Self, Error> {
+        if Self::is_stablehlo(text.as_bytes()) {
+            return Self::from_stablehlo(text);
+        }
         Self::verified(hlo_ir::parse_text(text).map_err(Error::of_text)?)
     }
 
-    /// Reads a file of HLO text or a binary proto, and tells which it is from its contents. An error names the file.
+    /// Reads a file of HLO text, a binary proto or [StableHLO](Self::from_stablehlo), and tells which it is from its
+    /// contents. An error names the file.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
         let bytes = fs::read(path).map_err(|cause| Error::of_file("read", path, cause))?;
         let in_file = |error: Error| Error::new(error.kind(), format!("{}: {error}", path.display()));
+        if Self::is_stablehlo(&bytes) {
+            return mlir::read(bytes, Some(path));
+        }
         if Self::is_proto(&bytes) {
             return Self::from_proto(bytes).map_err(in_file);
         }
@@ -147,13 +156,10 @@ impl Module {
 
 /// The error for a file that is neither text nor a proto.
 fn unknown_format(bytes: &[u8]) -> Error {
-    const MLIR_BYTECODE: &[u8] = b"ML\xefR";
-    if bytes.starts_with(MLIR_BYTECODE) {
-        Error::new(ErrorKind::Unsupported, hlo_ir::ParseErrorKind::StableHlo)
-    } else if bytes.starts_with(&Compiled::MAGIC) {
+    if bytes.starts_with(&Compiled::MAGIC) {
         Error::invalid("this is a saved executable, which `Compiled::from_file` reads")
     } else {
-        Error::invalid("this is neither HLO text in UTF-8 nor a binary HLO proto")
+        Error::invalid("this is neither HLO text in UTF-8, nor a binary HLO proto, nor StableHLO")
     }
 }
 

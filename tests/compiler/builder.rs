@@ -391,7 +391,8 @@ fn a_module_is_read_from_a_file_in_either_form() {
         (&module.to_module_proto()[..40], ErrorKind::InvalidModule, ": the HLO proto"),
         (b"\xff\xfe", ErrorKind::InvalidModule, ": this is neither"),
         (&helio::Compiled::MAGIC, ErrorKind::InvalidModule, ": this is a saved executable"),
-        (b"ML\xefR", ErrorKind::Unsupported, ": this is StableHLO"),
+        (b"ML\xefR", ErrorKind::InvalidModule, ": byte 4: the data ends too early"),
+        (b"func.func @f() { stablehlo.? }", ErrorKind::InvalidModule, ":1:28: expected"),
     ] {
         let error = read(bytes).unwrap_err();
         assert!(

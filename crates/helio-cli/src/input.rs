@@ -8,8 +8,6 @@ use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
 use helio::{Buffer, Compiled, Module};
 
-const STABLEHLO_BYTECODE: &[u8] = b"ML\xefR";
-
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub(crate) enum Format {
@@ -23,19 +21,19 @@ pub(crate) enum Format {
     /// What `helio compile` writes
     #[value(alias = "serialized_pjrt_executable")]
     Executable,
+    /// StableHLO as text, bytecode or a portable artifact, or a serialized jax.export
+    Stablehlo,
     // XLA's other formats, which are refused with advice.
     #[value(hide = true, alias = "unoptimized_snapshot_proto_text")]
     ProtoText,
-    #[value(hide = true)]
-    Stablehlo,
 }
 
 impl Format {
     fn of(bytes: &[u8]) -> Self {
         match bytes {
             [first, ..] if *first == Compiled::MAGIC[0] => Self::Executable,
+            _ if Module::is_stablehlo(bytes) => Self::Stablehlo,
             _ if Module::is_proto(bytes) => Self::ProtoBinary,
-            _ if bytes.starts_with(STABLEHLO_BYTECODE) => Self::Stablehlo,
             _ => Self::Text,
         }
     }
@@ -64,7 +62,7 @@ pub(crate) fn read(path: &Path, format: Option<Format>) -> Result<Input> {
 /// `bytes` are the contents of `path`.
 pub(crate) fn parse(path: &Path, bytes: Vec<u8>, format: Option<Format>) -> Result<Input> {
     let name = path.display();
-    let format = format.filter(|_| !bytes.starts_with(STABLEHLO_BYTECODE)).unwrap_or_else(|| Format::of(&bytes));
+    let format = format.unwrap_or_else(|| Format::of(&bytes));
     let read = match format {
         Format::Executable => {
             // SAFETY: to name an executable on the command line is to trust it, as with any program.
@@ -83,10 +81,7 @@ pub(crate) fn parse(path: &Path, bytes: Vec<u8>, format: Option<Format>) -> Resu
             "{name}: Helio does not read protos as text; use the binary form, with --input_format=proto_binary or \
              unoptimized_snapshot_proto_binary, or HLO text"
         ),
-        Format::Stablehlo => bail!(
-            "{name}: Helio reads HLO, not StableHLO; from JAX, export it with \
-             `jax.jit(f).lower(*args).as_text(\"hlo\")`"
-        ),
+        Format::Stablehlo => Module::from_stablehlo(bytes).map(|module| Input::Module(module, Vec::new())),
     };
     read.map_err(|error| located(path, &error))
 }

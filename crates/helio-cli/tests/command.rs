@@ -153,7 +153,7 @@ fn elided_constants_are_made_up_only_when_that_cannot_mislead() {
 fn exit_status_tells_bad_input_from_bad_usage() {
     let folder = Folder::with(&[("bad.hlo", b"e {\n x = f32[] frob() }"), ("f.mlirbc", b"ML\xefR\x01")]);
     folder.helio("inspect bad.hlo", 1, "bad.hlo:2:12: unknown op `frob`");
-    folder.helio("inspect f.mlirbc", 1, "StableHLO");
+    folder.helio("inspect f.mlirbc", 1, "f.mlirbc: byte 5: a string does not end");
     folder.helio("inspect missing.hlo", 1, "cannot read missing.hlo");
     folder.helio("run m.hlo --device_type=tpu", 1, "TPU");
     folder.helio("run m.hlo --outputs=missing/out.npz", 1, "cannot write missing/out.npz");

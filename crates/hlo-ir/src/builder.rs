@@ -115,6 +115,17 @@ impl ModuleBuilder {
         }
     }
 
+    /// Sets the annotations of the instructions that follow, and returns those that were in force.
+    pub fn set_annotations(&mut self, annotations: Option<Arc<Annotations>>) -> Option<Arc<Annotations>> {
+        std::mem::replace(&mut self.annotations, annotations)
+    }
+
+    /// The annotations of an instruction of an open computation, to change.
+    pub fn annotations_mut(&mut self, value: ValueId) -> Option<&mut Annotations> {
+        let draft = self.open.iter_mut().rev().find(|draft| draft.serial == value.draft)?;
+        Some(Arc::make_mut(draft.instructions[value.instruction.index()].annotations.get_or_insert_default()))
+    }
+
     pub fn instruction(&self, value: ValueId) -> Result<&Instruction> {
         let draft = self.open.iter().rev().find(|draft| draft.serial == value.draft);
         let escaped = || ShapeError::Invalid("a value is used outside the closure that made it".into());

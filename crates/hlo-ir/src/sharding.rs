@@ -10,6 +10,8 @@
 
 use std::sync::Arc;
 
+pub use crate::text::{parse_shardy, parse_xla};
+
 /// The `sharding` of an instruction.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Sharding {

@@ -102,7 +102,7 @@ pub(crate) const DYNAMIC_ROOT: &str = "a broadcast from a root that is chosen at
 
 impl Op {
     /// The op with this opcode, if it is one that has no attributes.
-    pub(crate) fn without_attributes(opcode: &str) -> Option<Self> {
+    pub fn without_attributes(opcode: &str) -> Option<Self> {
         Some(match opcode {
             "select" => Op::Select,
             "clamp" => Op::Clamp,

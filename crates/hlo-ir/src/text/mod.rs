@@ -17,6 +17,8 @@ use std::path::Path;
 
 pub use parser::parse_text;
 pub use rows::display_array;
+pub use sharding::parse_xla;
+pub use shardy::parse_shardy;
 pub(crate) use shardy::shardy_shardings;
 
 /// Why text is not a module that Helio can read, and where.
@@ -46,10 +48,7 @@ pub enum ParseErrorKind {
     /// Valid HLO that Helio does not implement.
     #[error("{0} is not supported")]
     Unsupported(String),
-    #[error(
-        "this is StableHLO (MLIR), and Helio reads HLO; from JAX, export it with \
-         `jax.jit(f).lower(*args).as_text(\"hlo\")`"
-    )]
+    #[error("this is StableHLO (MLIR), and not HLO text")]
     StableHlo,
     #[error("`{0}` depends on itself")]
     Cycle(String),

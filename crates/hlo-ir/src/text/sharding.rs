@@ -6,6 +6,13 @@ use crate::ShapeError;
 use crate::limits::MAX_RANK;
 use crate::sharding::*;
 
+/// Reads a sharding in XLA's notation, such as `{devices=[2,1]0,1}`.
+pub fn parse_xla(text: &str) -> Result<Sharding> {
+    let mut cursor = Cursor::new(text);
+    let sharding = cursor.sharding()?;
+    if cursor.rest().is_empty() { Ok(sharding) } else { Err(cursor.expected("the end of the sharding")) }
+}
+
 impl Cursor<'_> {
     pub(super) fn sharding(&mut self) -> Result<Sharding> {
         self.nested_sharding(0)

@@ -14,8 +14,13 @@ pub(crate) fn shardy_shardings(frontend_attributes: &[(String, String)]) -> Resu
     let Some((_, value)) = frontend_attributes.iter().find(|(key, _)| key == KEY) else { return Ok(Vec::new()) };
     // Some versions of XLA escape the value twice, which leaves a backslash before each quote.
     let value = value.replace("\\\"", "\"");
-    let shardings = Cursor::new(&value).shardy_attribute();
+    let shardings = parse_shardy(&value);
     shardings.map_err(|error| format!("{} in column {} of `{KEY}`", error.kind(), error.position().1))
+}
+
+/// Reads a `#sdy.sharding` or a `#sdy.sharding_per_value`.
+pub fn parse_shardy(text: &str) -> Result<Vec<ShardySharding>> {
+    Cursor::new(text).shardy_attribute()
 }
 
 impl Cursor<'_> {
