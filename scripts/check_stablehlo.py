@@ -49,11 +49,9 @@ PARALLEL = re.compile(
     r"\s*:\s*\(([^)]*)\)\s*->\s*(\([^)]*\)|\S+)",
     re.S,
 )
-# What docs/limits.md names, as the start of the cause in Helio's message.
-LIMITS = re.compile(
-    r"stablehlo\.(send|recv|collective_reduce)\b.*not supported|chosen at run time|infeed|outfeed"
-    r"|(f6E2M3FN|f6E3M2FN|tf32|\bui1)\b.*not supported"
-)
+# What docs/limits.md names: the causes in Helio's messages, and the tests of results that it gives as XLA does.
+LIMITS = re.compile(r"(collective_reduce|root that is chosen at run time|f6E2M3FN|f6E3M2FN|tf32)\b.*is not supported")
+AS_IN_XLA = ["@cross_replica_and_partition_issue_1933", "@reduce_precision_op_test_f64_zero_mantissa_bits"]
 
 
 class Failure(Exception):
@@ -83,7 +81,7 @@ class Helio:
         command = [self.command, verb, str(self.scratch / "program"), *flags]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode == 1 and (limit := LIMITS.search(done.stderr)):
-            raise Excused(f"a stated limit: {limit[1] or limit[2] or limit[0]}")
+            raise Excused(f"a stated limit: {limit[1]}")
         if done.returncode != 0:
             raise Failure(f"exit {done.returncode}: {done.stderr.strip()[:300]}")
         return done.stdout
@@ -172,8 +170,11 @@ def run_checks(helio: Helio, text: str) -> None:
     text = re.sub(r"(?m)//.*$", "", text)
     if re.search(r"interpreter\.(print|probe)|@main\(%", text):
         raise Excused("it tests the options or the printing of upstream's interpreter")
-    if re.search(r'stablehlo\.(infeed|outfeed)"', text):
-        raise Excused("a stated limit: infeed and outfeed")
+    if op := re.search(r'stablehlo\.(infeed|outfeed|send|recv)"', text):
+        raise Excused(f"a stated limit: {op[1]}")
+    if any(name in text for name in AS_IN_XLA):
+        raise Excused("a stated limit: XLA and upstream's interpreter differ, and Helio follows XLA")
+    text = re.sub(r'"(check\.\w+)"\((%\w+)\) <\{value = (.*)\}> : .*', r"\1 \2, \3", text)
     text, flags, devices = spread_over_devices(text)
     checks: list[Check] = []
     returned: list[tuple[str, str]] = []
@@ -246,7 +247,7 @@ def run_dynamic(helio: Helio, text: str) -> None:
 
     def argument(tensor: str) -> np.ndarray:
         dtype, dims = dtype_of(tensor), [int(size) for size in re.findall(r"(\d+)x", tensor)]
-        return np.asarray(random.uniform(0.1, 0.9, dims) if "float" in dtype.name else random.integers(0, 3, dims), dtype)
+        return np.asarray(random.uniform(0.1, 0.9, dims) if dtype.kind not in "biu" else random.integers(0, 3, dims), dtype)
 
     arguments = [argument(tensor) for tensor in types]
     expected = [np.asarray(array) for array in executable.execute([jax.device_put(array) for array in arguments])]
@@ -301,7 +302,7 @@ def cases(suite: str, root: Path, helio: Helio) -> Iterator[tuple[str, Callable[
         return
     pattern = {"testdata": "testdata/*.mlir", "interpret": "tests/interpret/**/*.mlir"}.get(suite, f"testdata/{suite}/*.mlir")
     for path in sorted(root.glob(pattern)):
-        parts = [part for part in re.split(r"(?m)^// -----.*$", path.read_text()) if re.search(r"(?m)^\s*func\.func", part)]
+        parts = [part for part in re.split(r"(?m)^.*// -----.*$", path.read_text()) if re.search(r"(?m)^\s*func\.func", part)]
         for index, part in enumerate(parts):
             name = path.name + f":{index}" * (len(parts) > 1)
             yield name, partial(run_dynamic if suite == "dynamic" else run_checks, helio, part)

@@ -95,6 +95,32 @@ fn ops_that_hlo_lacks_are_spelled_with_others() {
 }
 
 #[test]
+fn a_slice_has_a_known_size_if_its_limit_repeats_its_start() {
+    let (one, all) = ("tensor<1xi32>", "tensor<5xi32>");
+    let body = format!(
+        "%x = stablehlo.iota dim = 0 : {all}
+        %two = stablehlo.constant dense<2> : tensor<i32>
+        %unknown = stablehlo.optimization_barrier %two : tensor<i32>
+        %start = stablehlo.reshape %unknown : (tensor<i32>) -> {one}
+        %again = stablehlo.reshape %unknown : (tensor<i32>) -> {one}
+        %size = stablehlo.constant dense<3> : {one}
+        %stride = stablehlo.constant dense<2> : {one}
+        %limit = stablehlo.add %size, %again : {one}
+        %r = stablehlo.real_dynamic_slice %x, %start, %limit, %stride : ({all}, {one}, {one}, {one}) -> tensor<?xi32>"
+    );
+    assert_eq!(evaluate(&body, "tensor<?xi32>"), [2.0, 4.0]);
+}
+
+#[test]
+fn booleans_may_be_splats_or_come_from_complex_numbers() {
+    let body = "%all = stablehlo.constant dense<true> : tensor<3xi1>
+        %z = stablehlo.constant dense<[(1.0, 0.0), (0.0, 1.0), (2.0, 2.0)]> : tensor<3xcomplex<f32>>
+        %real = stablehlo.convert %z : (tensor<3xcomplex<f32>>) -> tensor<3xi1>
+        %r = stablehlo.and %all, %real : tensor<3xi1>";
+    assert_eq!(evaluate(body, "tensor<3xi1>"), [1.0, 0.0, 1.0]);
+}
+
+#[test]
 fn a_symbolic_export_runs_at_each_size() {
     let program = stablehlo::Program::read(std::fs::read(RAGGED).unwrap().into()).unwrap();
     for (b, n) in [(1, 1), (1, 4), (3, 2)] {

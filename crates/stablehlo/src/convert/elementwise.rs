@@ -68,17 +68,20 @@ impl Converter<'_> {
     pub(super) fn elementwise(&mut self, site: &Site) -> Result<Option<ValueId>> {
         let Site { op, name, operands, .. } = *site;
         if let Some(binary) = binary(name) {
-            let value = self.add(Op::Binary(binary), operands)?;
-            if self.symbols.tracks_values && binary == BinaryOp::Add && self.element(value)?.is_integer() {
-                self.sums.insert(value, site.operands()?);
-            }
-            return Ok(Some(value));
+            return self.add(Op::Binary(binary), operands).map(Some);
         }
         Ok(Some(match name {
             "compare" => self.compare(op, site.operands()?)?,
             "select" => self.add(Op::Select, operands)?,
             "clamp" => self.add(Op::Clamp, operands)?,
             "fma" => self.add(Op::Fma, operands)?,
+            // HLO would also ask whether the imaginary part is zero.
+            "convert" if site.result_element()? == ElementType::Pred && self.is_complex(operands) => {
+                self.formula(site.operands()?, |[z]| z.apply(UnaryOp::Real).convert(ElementType::Pred))?
+            }
+            "cbrt" if self.is_complex(operands) => {
+                self.formula(site.operands()?, |[z]| z.combine(BinaryOp::Power, 1.0 / 3.0))?
+            }
             "convert" => self.convert_to(site.operands::<1>()?[0], site.result_element()?)?,
             "bitcast_convert" => self.bitcast(site.operands::<1>()?[0], site.result_element()?)?,
             "reduce_precision" => {
@@ -95,6 +98,10 @@ impl Converter<'_> {
             }
             _ => return unary(name).map(|unary| self.add(Op::Unary(unary), operands)).transpose(),
         }))
+    }
+
+    fn is_complex(&self, operands: &[ValueId]) -> bool {
+        matches!(operands, &[only] if self.element(only).is_ok_and(ElementType::is_complex))
     }
 
     fn compare(&mut self, op: &Operation, operands: [ValueId; 2]) -> Result<ValueId> {

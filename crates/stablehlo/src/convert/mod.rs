@@ -23,19 +23,18 @@ mod quantized;
 mod reduction;
 mod sharding;
 mod special;
+mod tracking;
 
 use std::sync::Arc;
 
-use hlo_ir::{
-    Annotations, ArrayShape, Dims, ElementKind, ElementType, Literal, Metadata, ModuleBuilder, Op, Shape, ValueId,
-};
+use hlo_ir::{Annotations, ArrayShape, Dims, ElementType, Literal, Metadata, ModuleBuilder, Op, Shape, ValueId};
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 pub(crate) use self::entry::convert;
 use crate::error::{Error, Result, bail, ensure};
-use crate::ir::{Integers, LocationId, Operation, Region, Type};
-use crate::limits::{Budget, MAX_CALL_DEPTH, MAX_TRACKED_ELEMENTS};
+use crate::ir::{LocationId, Operation, Region, Type};
+use crate::limits::{Budget, MAX_CALL_DEPTH};
 use crate::symbols::Symbols;
 
 /// Longer names in locations are cut, because every instruction may hold a copy.
@@ -81,8 +80,7 @@ struct Converter<'a> {
     /// Indexed by [`crate::ir::Value`]. Functions cannot recurse, so their versions take turns with these slots.
     values: Vec<Option<ValueId>>,
     versions: FxHashMap<control::Call<'a>, Option<control::Version>>,
-    /// The operands of each integer `add` that could not be folded, if values are tracked.
-    sums: FxHashMap<ValueId, [ValueId; 2]>,
+    expressions: tracking::Expressions,
     /// Indexed by [`LocationId`].
     annotations: Vec<Option<Option<Arc<Annotations>>>>,
     budget: Budget,
@@ -96,7 +94,7 @@ impl<'a> Converter<'a> {
             builder: ModuleBuilder::default(),
             values: vec![None; symbols.value_types.len()],
             versions: FxHashMap::default(),
-            sums: FxHashMap::default(),
+            expressions: Default::default(),
             annotations: vec![None; symbols.locations.0.len()],
             budget: Budget::for_conversion(symbols.size),
             depth: 0,
@@ -227,29 +225,6 @@ impl<'a> Converter<'a> {
         Ok(self.array(value)?.element_type())
     }
 
-    /// The contents of a value, if they are tracked.
-    fn known(&self, value: ValueId) -> Option<&Literal> {
-        match &self.builder.instruction(value).ok()?.op {
-            Op::Constant(literal) if self.symbols.tracks_values && is_trackable(literal.shape()) => Some(literal),
-            _ => None,
-        }
-    }
-
-    /// The contents of an operand that HLO needs as an attribute. `what` names it.
-    fn known_integers(&self, value: ValueId, what: &str) -> Result<Integers> {
-        let Some(literal) = self.known(value) else {
-            return Err(Error::unsupported(format_args!("taking {what} from data that is known only at run time")));
-        };
-        let saturated = |index| literal.integer(index).try_into().unwrap_or(i64::MAX);
-        Ok((0..literal.shape().element_count()).map(saturated).collect())
-    }
-
-    fn known_dims(&self, value: ValueId, what: &str) -> Result<Dims> {
-        let integers = self.known_integers(value, what)?;
-        let negative = |_| Error::invalid(format_args!("{what} cannot be {integers:?}"));
-        integers.iter().map(|&size| size.try_into().map_err(negative)).collect()
-    }
-
     /// Adds an op whose shape follows from its operands.
     fn add(&mut self, op: Op, operands: &[ValueId]) -> Result<ValueId> {
         self.add_declared(op, operands, None)
@@ -261,32 +236,14 @@ impl<'a> Converter<'a> {
     }
 
     fn add_declared(&mut self, op: Op, operands: &[ValueId], declared: Option<Shape>) -> Result<ValueId> {
-        if self.symbols.tracks_values
-            && let Some(literal) = self.fold(&op, operands, declared.as_ref())
-        {
-            return self.constant(literal);
+        if self.symbols.tracks_values {
+            return self.add_tracked(op, operands, declared);
         }
         Ok(self.builder.add(op, operands, declared)?)
     }
 
-    fn fold(&self, op: &Op, operands: &[ValueId], declared: Option<&Shape>) -> Option<Literal> {
-        use Op::*;
-        // The work of these ops is in proportion to their operands and their result.
-        let is_cheap = matches!(op, Unary(_) | Binary(_) | Compare { .. } | Select | Clamp | Convert | BitcastConvert)
-            || matches!(op, Reshape | Broadcast { .. } | Transpose { .. } | Reverse { .. } | Iota { .. })
-            || matches!(op, Slice(_) | Concatenate { .. } | DynamicSlice | DynamicUpdateSlice);
-        if !is_cheap || declared.is_some_and(|shape| !shape.as_array().is_some_and(is_trackable)) {
-            return None;
-        }
-        let literals: SmallVec<[_; 3]> = operands.iter().map(|&operand| self.known(operand)).collect::<Option<_>>()?;
-        let shapes: SmallVec<[_; 3]> =
-            operands.iter().map(|&operand| self.shape(operand).ok()).collect::<Option<_>>()?;
-        let shape = hlo_ir::infer_shape(op, &shapes, declared, &[]).ok()?;
-        hlo_interpreter::fold(op, &literals, shape.as_array().filter(|array| is_trackable(array))?, &[])
-    }
-
     fn constant(&mut self, literal: Literal) -> Result<ValueId> {
-        Ok(self.builder.add(Op::Constant(Box::new(literal)), &[], None)?)
+        self.add(Op::Constant(Box::new(literal)), &[])
     }
 
     fn convert_to(&mut self, value: ValueId, element: ElementType) -> Result<ValueId> {
@@ -305,11 +262,4 @@ impl<'a> Converter<'a> {
     fn unpack(&mut self, value: ValueId, count: usize) -> Result<Values> {
         if count == 1 { Ok(smallvec![value]) } else { self.tuple_elements(value, count) }
     }
-}
-
-fn is_trackable(array: &ArrayShape) -> bool {
-    let volume = array.dims().iter().fold(1usize, |volume, &size| volume.saturating_mul(size.max(1)));
-    !matches!(array.element_type().kind(), ElementKind::Float | ElementKind::Complex)
-        && volume <= MAX_TRACKED_ELEMENTS
-        && array.rank() <= 2
 }

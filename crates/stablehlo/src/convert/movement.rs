@@ -157,9 +157,9 @@ impl Converter<'_> {
             return self.slice(operand, ranges);
         }
         // JAX writes a `dynamic_slice` of symbolic sizes as one whose limits are its starts plus those sizes.
-        let extents = match self.sums.get(&limits) {
-            Some(&[first, extents] | &[extents, first]) if first == starts => self.known_dims(extents, "the sizes")?,
-            _ => {
+        let extents = match self.expressions.difference(limits, starts) {
+            Some(extents) => self.known_dims(extents, "the sizes")?,
+            None => {
                 let dims = site.result_dims().map_err(|_| Error::unsupported("a slice whose size depends on data"))?;
                 let extent = |(&size, &stride): (&usize, &usize)| {
                     size.saturating_sub(1).saturating_mul(stride).saturating_add(size.min(1))

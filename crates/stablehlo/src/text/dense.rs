@@ -108,6 +108,10 @@ impl Cursor<'_> {
         match self.peek() {
             b'>' => {}
             b'[' => self.rows(shape.dims(), shape.element_type(), &mut data)?,
+            // In raw data, the byte 1 would be read as packed bits, of which only the first is set.
+            _ if shape.element_type() == ElementType::Pred => {
+                data.push(if self.number_bits(ElementType::Pred)? == 0 { 0 } else { u8::MAX });
+            }
             _ => self.element(shape.element_type(), &mut data)?,
         }
         Ok(data)
