@@ -1,4 +1,5 @@
-//! A small loop, or a run of small steps, as one native function, so that it pays no dispatch.
+//! Compiles a small loop, or a sequence of small steps, into one native function. Dispatching each step as a thunk
+//! would take longer than the step's own work.
 
 use backend::lower::{Part, slice_of};
 use buffer_plan::{Placement, Region, SMALL_VALUE_BYTES, Step, StepKind, ValueId};
@@ -11,10 +12,11 @@ use crate::kernels::Kernels;
 use crate::levels::{ASSUMED_TRIPS, Cost};
 use crate::lower::{Launch, Work};
 
-/// In formula nodes. LLVM's time grows faster than a function does, and one function uses only one core.
+/// The most formula nodes in a native loop and, below, in a sequence of steps. LLVM's compile time grows faster than a
+/// function's size, and one function is compiled on only one core.
 const MAX_LOOP_SIZE: usize = 2500;
 const MAX_RUN_SIZE: usize = 200;
-/// In vector instructions. Beside more work than this, dispatch does not show.
+/// A kernel that runs more vector instructions than this stays a thunk, because its dispatch is negligible.
 const MAX_RUN_STEP_COST: f64 = 500.0;
 /// A larger copy is left to the runtime, which may do it in parallel.
 const MAX_COPY_BYTES: usize = 1 << 16;
@@ -23,12 +25,12 @@ const MAX_UNINTERRUPTED_COST: f64 = 1e7;
 
 const STOP_FLAG: Slice = Slice { allocation: Allocation::StopFlag, offset_bytes: 0, size_bytes: 1 };
 
-/// How many of the first `steps` should become one function. None, if the first is better off as a thunk.
+/// Returns how many of the first `steps` should become one function, or zero if the first should stay a thunk.
 pub(crate) fn leading_run(steps: &[Step<Work>], placement: &Placement, kernels: &Kernels) -> usize {
     if let StepKind::Loop { .. } = steps[0].kind {
         return usize::from(size(&steps[0], placement, kernels).is_some_and(|size| size <= MAX_LOOP_SIZE));
     }
-    // A formula that is launched from several places is compiled once by staying a function of its own.
+    // A formula that is launched from several places stays a function of its own, so that it is compiled only once.
     let is_small_and_unique = |launch: &Launch| {
         kernels.launch_count(launch.kernel) == 1 && kernels.plan(launch.kernel).cost <= MAX_RUN_STEP_COST
     };
@@ -47,7 +49,7 @@ pub(crate) fn leading_run(steps: &[Step<Work>], placement: &Placement, kernels: 
     if length > 1 && launch_count > 0 { length } else { 0 }
 }
 
-/// The formula nodes in a step, if all of it can be native code on one thread.
+/// Counts the formula nodes in a step. Returns `None` if some part needs the runtime or several threads.
 fn size(step: &Step<Work>, placement: &Placement, kernels: &Kernels) -> Option<usize> {
     match &step.kind {
         StepKind::Operation(Work::Kernels(launches)) => launches
@@ -149,12 +151,13 @@ struct Inliner<'a> {
     kernels: &'a Kernels,
     placement: &'a Placement,
     touched: &'a Touched<'a>,
-    /// Within a loop, what stands in for the memory of each small value.
+    /// Inside a loop, the local variable that replaces the memory of each small value.
     locals: Option<FxHashMap<Slice, Pointer>>,
 }
 
 impl<'a> Inliner<'a> {
-    /// Emits a loop that keeps its small values in registers. They meet memory only before and after it.
+    /// Emits a loop that keeps its small values in registers. Those values are loaded before the loop and stored after
+    /// it.
     fn loop_over_locals(&mut self, step: &Step<Work>) {
         self.locals = Some(FxHashMap::default());
         let mut moves = |values: &mut dyn Iterator<Item = ValueId>| -> Vec<(Pointer, Pointer, usize)> {

@@ -67,8 +67,8 @@ impl CpuExecutable {
         })
     }
 
-    /// Writes the results into `outputs` if that has an aligned one of the right shape for each. If it is empty, the
-    /// results are allocated and returned.
+    /// Runs the program. If `outputs` is empty, the results are allocated and returned. Otherwise `outputs` must have
+    /// an aligned view of the right shape for each result, and the results are written there.
     fn run(
         &self,
         arguments: &mut [Argument<'_>],
@@ -123,8 +123,9 @@ impl CpuExecutable {
         }
         workspace.set_base(temp_base + 1 + self.constants.len(), Pointer(options.stop_flag().as_ptr()));
 
-        // SAFETY: the results and the workspace are leaked below if that is demanded. The offer is not made for the caller's
-        // outputs, and the runner does not make it for a slice that is small enough to be on the stack.
+        // SAFETY: if a transport leaves a receive unfinished, the results and the workspace are leaked below. The
+        // caller's outputs and the stack cannot be leaked. So there is no `Leakable` if there are outputs, and the
+        // runner withholds it for a slice that is small enough to be on the stack.
         let leakable = outputs.is_empty().then(|| unsafe { Leakable::new() });
         let addresses = workspace.addresses();
         let mut runner =

@@ -72,7 +72,7 @@ impl BoundCustomCall {
         let team = Mutex::new(team);
         let run_tasks = |count: usize, task: &(dyn Fn(usize) + Sync)| match team.try_lock() {
             Ok(mut team) => team.run(count, &|tasks, _| tasks.for_each(task)),
-            // A task is starting tasks of its own, so the team is already busy.
+            // This call comes from inside another parallel task of the handler, so the threads are already busy.
             Err(_) => (0..count).for_each(task),
         };
         self.handler.execute_with_workers(operands, results, Workers::new(&run_tasks)).map_err(locate)

@@ -11,7 +11,7 @@ use hlo_ir::FftType;
 use num_traits::Float;
 use rustfft::FftNum;
 
-/// Fewer rows would not repay the matrix's memory.
+/// With fewer rows than this, the time saved does not justify the memory of the matrix.
 const MIN_ROWS: usize = 16;
 
 /// The rows whose sums are in flight together, which is enough to hide the latency of a multiply-add.
@@ -25,7 +25,8 @@ impl<T: FftNum + Float + Pod> Real for T {}
 pub(crate) struct DftMatrix<T> {
     input_length: usize,
     output_length: usize,
-    /// The positions in an input row that matter. Those of an inverse real transform lack up to two imaginary parts.
+    /// The positions of an input row that affect the result. An inverse real transform ignores the imaginary parts of
+    /// the constant and Nyquist terms, so those are left out.
     inputs: Vec<usize>,
     /// For each of `inputs`, its weight in each output.
     weights: Vec<T>,
@@ -128,7 +129,7 @@ impl<T: Real> DftMatrix<T> {
 
     #[inline(always)]
     fn multiply<const FUSED: bool, const ROWS: usize, const LANES: usize>(&self, input: &[T], output: &mut [T]) {
-        // Made in this way, the rows are known to have one length, so that one check of an index serves them all.
+        // Slicing every row to the same length lets the Rust compiler check each index once for all the rows.
         let mut rows = [&input[..self.input_length]; ROWS];
         for (number, row) in rows.iter_mut().enumerate() {
             *row = &input[number * self.input_length..][..self.input_length];

@@ -54,7 +54,7 @@ enum LastDimension<T> {
     Complex(Arc<dyn rustfft::Fft<T>>),
     FromReal(Arc<dyn RealToComplex<T>>),
     ToReal(Arc<dyn ComplexToReal<T>>),
-    /// Any of those, for many short rows.
+    /// Any of the three transforms above, computed as a matrix product. That is faster for many short rows.
     Matrix(DftMatrix<T>),
 }
 
@@ -86,7 +86,7 @@ impl<T: Real> FftStep<T> {
         let input = binder.array(fft.input, Access::Read, reals(fft.fft_type == FftType::Rfft), size_of::<T>())?;
         let output = binder.array(fft.output, Access::Write, reals(fft.fft_type == FftType::Irfft), size_of::<T>())?;
         require_disjoint(&[fft.input], &[fft.output])?;
-        // The planners abort when memory runs out, so find out first.
+        // The planners abort the process when memory runs out, so first check that the memory can be allocated.
         let plan_elements = fft.lengths.iter().sum::<usize>() * PLAN_ELEMENTS_PER_ELEMENT;
         let mut probe = Vec::<Complex<T>>::new();
         require!(probe.try_reserve_exact(plan_elements).is_ok(), "there is not enough memory to plan it");
@@ -109,7 +109,8 @@ impl<T: Real> FftStep<T> {
         Ok(Self { input, output, fft_type: fft.fft_type, last, others, rows, row_length, spectrum_length, scale })
     }
 
-    /// Whether the other dimensions come first, and need room for a spectrum, since the last one ends in reals.
+    /// Whether the other dimensions are transformed before the last. An inverse real transform needs that order,
+    /// because its last dimension yields reals. The complex values in between then need scratch memory.
     fn ends_with_rows(&self) -> bool {
         self.fft_type == FftType::Irfft && !self.others.is_empty()
     }
@@ -224,7 +225,8 @@ impl<T: Real> LastDimension<T> {
     }
 }
 
-/// Another thunk may have asked for a size that is no multiple of a complex number's.
+/// Views scratch memory as complex numbers. All thunks share the scratch, so it may end in spare bytes, which are left
+/// out.
 fn complex_scratch<T: Pod>(scratch: &mut [u8]) -> &mut [Complex<T>] {
     bytemuck::pod_align_to_mut(scratch).1
 }

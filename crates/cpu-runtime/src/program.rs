@@ -98,9 +98,9 @@ pub struct Contraction {
     pub output_type: ElementType,
     /// Whether the result must have the same bits on every CPU.
     pub portable: bool,
-    /// Called once for each finished block of the output while it is in cache, and may overwrite it. Its items are
-    /// the rows, counted through all batches. Its columns start at a multiple of [`EPILOGUE_COLUMN_MULTIPLE`], and
-    /// end at one or at the last column.
+    /// Called once for each finished block of the output while it is in cache, and may overwrite it. Its work items are
+    /// the rows, numbered consecutively through all batches. Its columns start at a multiple of
+    /// [`EPILOGUE_COLUMN_MULTIPLE`], and end at such a multiple or at the end of the row.
     pub epilogue: Option<KernelCall>,
 }
 

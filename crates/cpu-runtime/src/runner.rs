@@ -22,7 +22,8 @@ pub(crate) struct CpuRunner<'r, 'a> {
     pub(crate) addresses: Addresses<'r>,
     pub(crate) team: &'r mut Team<'a>,
     pub(crate) tracer: Option<&'a dyn Tracer>,
-    /// Present if the execution can leak its results, and its workspace unless that is on the stack.
+    /// Lets a collective receive directly into the execution's memory, which must be leaked if the receive never
+    /// finishes. It is absent if the results are written into the caller's memory.
     pub(crate) leakable: Option<&'r Leakable>,
 }
 

@@ -21,7 +21,7 @@ use crate::device::HostBlock;
 use crate::scratch::ScratchSize;
 use crate::team::Team;
 
-/// Where the parts of a program's workspace start, and how its table follows from its bases.
+/// The offsets of the parts of a program's workspace, and which entries of the argument table depend on each base.
 pub(crate) struct WorkspaceLayout {
     /// Marks the blocks that hold this layout's bases and table. No other layout ever has the same tag.
     tag: NonZeroU64,
@@ -92,7 +92,8 @@ impl WorkspaceLayout {
     }
 }
 
-/// Each base is either null, which no allocation starts at, or agrees with all its entries of the table.
+/// The workspace of one execution. Each base address is either null, which means that it has not been set, or is the
+/// address from which its entries of the table were computed.
 pub(crate) struct Workspace<'a> {
     layout: &'a WorkspaceLayout,
     start: Pointer,

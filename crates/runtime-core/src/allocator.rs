@@ -25,7 +25,8 @@ const CLASS_BITS: u32 = 2;
 /// Bounds the time that a search or an eviction takes.
 const MAX_IDLE_BLOCKS_PER_CLASS: usize = 1024;
 
-/// A smaller request does not take a block that is much too large, which a concurrent execution may need.
+/// Temporary memory of at least this size may take an idle block of any larger size. A smaller request may not, because
+/// a concurrent execution might need the large block.
 const MIN_BORROWING_BYTES: usize = 256 << 10;
 
 /// Where an allocator gets new memory.
@@ -123,7 +124,8 @@ fn lock<M>(pool: &Mutex<Pool<M>>) -> MutexGuard<'_, Pool<M>> {
     pool.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Numbers sizes as a floating-point format does, by their exponent and their first bits.
+/// Returns the size class of a block. As in a floating-point format, the class consists of the size's exponent and its
+/// leading bits.
 #[inline]
 fn class_of(size_bytes: usize) -> usize {
     let shift = (size_bytes | 1 << CLASS_BITS).ilog2() - CLASS_BITS;
@@ -302,8 +304,8 @@ impl<M> Block<M> {
         &self.memory
     }
 
-    /// Marks the contents for the block's next user, and returns whether its last user left the same mark. A user who
-    /// does not call this clears the mark, so the answer is true only if nobody else has had the block in between.
+    /// Tags the block's contents for its next user, and returns whether its last user left the same tag. If so, the
+    /// contents are still that user's. A user who does not call this method clears the tag.
     #[inline]
     pub fn retag(&mut self, tag: NonZeroU64) -> bool {
         self.tag = Some(tag);

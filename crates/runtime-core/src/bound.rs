@@ -64,7 +64,8 @@ pub struct BoundCollective {
 /// What errors, observers and profiles say about a thunk. An ordinary execution never reads it.
 pub struct Label {
     pub name: String,
-    /// The position among the program's leaf thunks, by which a tracer knows it. Loops and conditionals have none.
+    /// The thunk's position among the program's leaf thunks, which identifies it to a tracer. Loops and conditionals
+    /// have no number.
     pub leaf_number: Option<usize>,
     /// Where the thunk writes, with the sizes in bytes.
     pub outputs: Box<[(Place, usize)]>,

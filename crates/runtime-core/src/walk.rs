@@ -20,7 +20,7 @@ pub trait Runner {
 
     unsafe fn copy(&mut self, from: Place, to: Place, size_bytes: usize, label: &Label) -> Result;
 
-    /// A device without a communicator is the only one of its run.
+    /// Carries out a collective. `communicator` is `None` if the run has only this device.
     unsafe fn exchange(
         &mut self,
         collective: &BoundCollective,

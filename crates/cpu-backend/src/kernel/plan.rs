@@ -93,7 +93,8 @@ impl LoopPlan {
             choices.row_blocks.clear();
         }
         let most_lanes = if calling == Calling::Epilogue { EPILOGUE_COLUMN_MULTIPLE as u32 } else { u32::MAX };
-        // The columns of a block are independent work, so one register hides their latency.
+        // The columns of transposed short rows are independent of each other, which already hides latency. So such a
+        // loop is only one register wide.
         let lanes = |variable| match choices.row_blocks.is_empty() {
             true => model.result_lanes(variable, vectors).min(most_lanes),
             false => model.register_lanes(variable, vectors).0,
@@ -170,7 +171,8 @@ impl LoopPlan {
             }
             items *= self.steps_of(variable);
             self.parallel_loops = if items > 1 { depth + 1 } else { 0 };
-            // A block is transposed once for all the loops inside the vector loop.
+            // Short rows are transposed once for all the loops inside the vector loop, so those loops stay in one work
+            // item.
             if self.lanes_of(variable) > 1 && !self.row_blocks.is_empty() {
                 break;
             }
@@ -376,7 +378,8 @@ impl<'f> CostModel<'f> {
             if vectors.is_portable { Vectors { register_bits: 32 * NOMINAL_LANES as u32, ..vectors } } else { vectors };
         let (lanes, step_cost) = self.register_lanes(variable, vectors);
         let is_long = variable.extent >= 16 * i64::from(lanes);
-        // Two totals keep up with the cache, unless each register that is read fills both.
+        // Two registers of totals are enough to add as fast as the cache delivers. But one loaded register of `bf16`
+        // widens to two of `f32`, so such a sum needs four.
         let needs_four = !vectors.is_portable
             && variable.extent >= 32 * i64::from(lanes)
             && word_halves::reads_mostly_bf16(self.formula, variable, variable);

@@ -16,10 +16,11 @@ const MAX_FACTOR: i64 = 4;
 /// The code grows with the number of sums, so only a small formula that runs long is unrolled.
 const MAX_NODES: usize = 32;
 const MIN_COST: f64 = 500_000.0;
-/// Leaves rows to share among threads.
+/// Unrolling must leave this many iterations of the result's loops, so that threads can still share them.
 const MIN_BLOCKS: i64 = 16;
 
-/// The unrolled formula, if `plan` runs a single sum of products across the lanes of its own loop, or across short rows.
+/// Returns the unrolled formula, if the formula's only reduction is a sum of products. `plan` must vectorize either the
+/// loop of that sum, or a loop over transposed short rows.
 pub(crate) fn unrolled(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
     let [Reduction { inputs, combiner: Combiner::Simple(_), .. }] = &formula.reductions[..] else { return None };
     let along = match plan.vector {

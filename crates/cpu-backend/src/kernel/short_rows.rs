@@ -25,7 +25,8 @@ const MAX_ROW_LENGTH: i64 = 32;
 const MIN_ROWS: i64 = 64;
 /// If fewer than one in this many elements of a row are read, gathering them is as fast.
 const MAX_SPARSITY: i64 = 4;
-/// A transposition is unrolled, so these bound the time that it adds to a compile, and keep it for arrays that repay it.
+/// A transposition is unrolled into much code. These limits bound the compile time that this adds, and restrict
+/// transposition to arrays that are large enough to gain from it.
 const MIN_ELEMENTS: i64 = 4096;
 const MAX_TOTAL_LENGTH: i64 = 128;
 
@@ -145,7 +146,8 @@ fn transpose(mut vectors: Vec<Value<'_>>, rows: u32) -> Vec<Value<'_>> {
 }
 
 impl<'b> Emitter<'b, '_> {
-    /// How many rows the last step of the vector loop lacks, and zero in the other steps.
+    /// Emits the number of lanes that lie past the last row, which is zero except in the vector loop's last iteration.
+    /// Returns `None` if the rows fill whole vectors.
     fn missing_rows(&self, Active { variable, value, lanes }: Active<'b>) -> Option<Value<'b>> {
         let is_ragged = variable.extent % i64::from(lanes) != 0;
         is_ragged.then(|| (value + (i64::from(lanes) - variable.extent)).binary(Binary::Max, 0))

@@ -17,8 +17,9 @@
 //!
 //! # Packing
 //!
-//! For each position of the depth, the microkernel loads one line of a panel as whole vectors, and broadcasts one
-//! element from each of its rows of the left operand. Broadcasts work at any stride, so the left operand is usually
+//! The *microkernel* is the innermost loop, which computes one tile. A *line* is a panel's elements at one position of
+//! the depth, such as `a0 a1` below. For each position, the microkernel loads one line as whole vectors, and broadcasts
+//! one element from each of its rows of the left operand. Broadcasts work at any stride, so the left operand is usually
 //! read in place. The right operand is usually *packed*: copied to scratch memory, panel by panel, in exactly the order
 //! in which the microkernel loads it. With panels of 2 columns, a block of depth 3 and 4 columns is packed like this:
 //!

@@ -4,9 +4,11 @@
 //! idle during that wait. So each thread has two buffers. While the tiles read the current block from one, the next
 //! block is fetched into the other, a part during each row of tiles. Then the buffers are swapped.
 //!
-//! For example, take an `f32` block of depth 384 and 128 columns, in a task of 96 rows. A strip holds 64 columns, so
-//! the block is 2 *bands* of 384 strips each. The task has 16 rows of tiles, so each row of tiles fetches 48 strips. If
-//! packing is a plain copy, the microkernel copies those strips itself. Otherwise the microkernel prefetches them, and
+//! The unit of fetching is a *strip*: 256 contiguous bytes of the operand. A *band* is all the strips that cover the
+//! same columns, or the same depth if the operand is contiguous along the depth. For example, take an `f32` block of
+//! depth 384 and 128 columns, in a task of 96 rows. A strip holds 64 columns, so the block is 2 bands of 384 strips
+//! each. At 6 rows to a tile, the task has 16 rows of tiles, so each row of tiles fetches 48 strips. If packing is a
+//! plain copy, the microkernel copies those strips itself. Otherwise the microkernel prefetches them, and
 //! [`Panels::after_tiles`] converts or transposes them while they are in cache.
 //!
 //! For each block, call [`Panels::begin`]; then [`Panels::plan_lookahead`], the microkernel and [`Panels::after_tiles`]

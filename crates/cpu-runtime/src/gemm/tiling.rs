@@ -93,7 +93,8 @@ pub(super) struct Tiling {
     pub(super) min_task_columns: usize,
     pub(super) max_task_rows: usize,
     pub(super) lhs_packing: LhsPacking,
-    /// Tasks that start before this column prefetch the left operand.
+    /// Tasks that start before this column prefetch the left operand. So 0 turns prefetching off, and 1 limits it to
+    /// the first range of columns.
     pub(super) lhs_prefetch_columns: usize,
     pub(super) rhs_packing: RhsPacking,
     pub(super) prefetches_rhs: bool,

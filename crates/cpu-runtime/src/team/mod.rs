@@ -147,7 +147,8 @@ impl<'a> Team<'a> {
                 threads => (count / threads).min(MAX_TASKS_PER_THREAD) * threads,
             };
         }
-        // Spreading the remainder evenly keeps the boundaries between threads where other thunks have theirs.
+        // Spreading the remainder evenly gives each thread the same fraction of the items as in other thunks, so the
+        // thread finds its data in its own cache.
         let (size, remainder) = (items / count, items % count);
         let start = move |task: usize| task * size + task * remainder / count;
         self.run(count, &move |tasks, scratch| tasks.for_each(|task| work(start(task)..start(task + 1), scratch)));

@@ -27,7 +27,8 @@ const MAX_IDLE: Duration = Duration::from_micros(400);
 const SPINS_BEFORE_YIELDING: u32 = 512;
 const SPINS_BETWEEN_YIELDS: u32 = 32;
 
-/// How many jobs can be open at once. A further one runs on its own thread, as the cores are then busy anyway.
+/// How many jobs can be open at once. A further job runs entirely on the thread that has it, since the cores are then
+/// busy anyway.
 const SLOT_COUNT: usize = 16;
 
 // A slot's state is one word: a count of its jobs, whether the latest may be entered, and how many workers are inside.
@@ -40,7 +41,7 @@ const WORKERS_INSIDE: u64 = OPEN - 1;
 #[repr(align(128))]
 struct Padded<T>(T);
 
-/// Lives on the stack of the thread that posts it.
+/// A parallel loop that workers can join. It lives on the stack of the thread that posts it.
 struct Job<'a> {
     work: &'a (dyn Fn(Tasks<'_>) + Sync),
     shares: &'a [Share],

@@ -15,7 +15,7 @@ const MIN_RUN: usize = 16;
 const MIN_DEPTH: usize = 64;
 /// A larger stride takes a gather.
 const MAX_STRIDE: usize = 4;
-/// The loop is shared among threads by its rows alone.
+/// Threads divide only the rows of the fused loop, so the product needs this many rows.
 const MIN_ROWS: usize = 64;
 
 /// A matrix is small if a loop across the rows of the other operand can transpose their elements in registers.
@@ -48,7 +48,7 @@ fn applies_small_matrix(dot: &Dot, [lhs, rhs]: [&ArrayShape; 2]) -> bool {
     applies(rhs, lhs, &dot.lhs_contracting, MAX_SMALL_DEPTH) || applies(lhs, rhs, &dot.rhs_contracting, MAX_STRIDE)
 }
 
-/// How many consecutive elements of `array` a sum over `contracting` takes.
+/// The number of adjacent elements of `array` that a sum over the dimensions `contracting` reads in one stretch.
 fn contiguous_run(array: &ArrayShape, contracting: &[usize]) -> usize {
     let is_summed = |&dim: &usize| contracting.contains(&dim) || array.dims()[dim] == 1;
     (0..array.rank()).rev().take_while(is_summed).map(|dim| array.dims()[dim]).product()
@@ -58,8 +58,8 @@ fn innermost(array: &ArrayShape) -> Option<usize> {
     array.dims().iter().rposition(|&size| size > 1)
 }
 
-/// If vectors should run along the depth of `op`, the dimensions of its right operand that it sums over, in the
-/// left operand's order.
+/// Decides whether to vectorize `op` along its depth. If so, returns the contracted dimensions of the right operand, in
+/// the order that they have in the left operand.
 pub(super) fn depth_order(op: &Op, [lhs, rhs]: [&ArrayShape; 2], result: &ArrayShape) -> Option<Dims> {
     let size_of = |dims: &[usize]| dims.iter().map(|&dim| rhs.dims()[dim]).product::<usize>();
     // Pairs of dimensions of the two operands, the number of columns, and the contiguous part of the depth.

@@ -79,7 +79,8 @@ struct Scan<'e> {
 impl<'e> Scan<'e> {
     fn of_op(op: BinaryOp, init: Node<'e>) -> Option<Self> {
         let element_type = init.element_type();
-        // The initial value is combined a different number of times afterwards, which must not show.
+        // The blocked form combines the initial value a different number of times, so that value must not affect a
+        // total.
         let is_idempotent = matches!(op, BinaryOp::Minimum | BinaryOp::Maximum | BinaryOp::And | BinaryOp::Or);
         let is_neutral = |literal: &hlo_ir::Literal| {
             *literal == identity_of(op, element_type) || (op == BinaryOp::Add && literal.bits(0) == 0)

@@ -21,7 +21,7 @@ pub(super) enum Role {
     Reduction,
     /// The op can be the root of a fusion, but cannot be inlined into another op.
     Root,
-    /// The root of a fusion whose other members only describe how the GEMM reads its operands.
+    /// The op is a product that runs on the GEMM. Its fusion holds only ops that describe how the operands are read.
     Gemm,
 }
 

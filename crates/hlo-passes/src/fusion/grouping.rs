@@ -19,6 +19,12 @@
 //! | A reduction | It has one use, nothing is computed twice, and the group's loops stay vectorized and parallel |
 //! | Anything else | Never |
 //!
+//! Recomputing counts as cheaper in three cases. The op costs a few instructions, and each element is computed only a
+//! few times. Or the uses together need no more elements than the value has, and the op is fairly cheap. Or the op
+//! costs as much as an `exp`, but one group has all its uses, one of them inside a reduction, so the group works on one
+//! row at a time. A value that must be stored anyway is loaded, unless it is a reshape or a broadcast. A GEMM inlines
+//! only what it can do while reading an operand: following strides, and widening 16-bit floats.
+//!
 //! Groups are also limited in size. [`Grouper::decide`] has the exact conditions, each with its reason. A stored value
 //! starts a new group, and an inlined value passes its uses on to its own operands.
 //!
@@ -30,8 +36,8 @@
 //! e = exp(x)    s = reduce-sum(e)    b = broadcast(s)    y = divide(e, b)
 //! ```
 //!
-//! 1. `y` is the result, so it is stored. Its group loops over `i < 64` and `j < 1000`, and uses `e[i, j]` and `b[i,
-//!    j]`.
+//! 1. `y` is the result, so it is stored. Its group loops over `i < 64` and `j < 1000`, and uses `e[i, j]` and
+//!    `b[i, j]`.
 //! 2. `b` is a view, and is inlined. That leaves one use of `s[i]`.
 //! 3. `s[i]` does not depend on `j`, so it is computed outside that loop: 64 trips for 64 elements. It is inlined,
 //!    which adds a loop over `k < 1000` and a use of `e[i, k]`.
@@ -60,6 +66,7 @@ pub(super) const MAX_GROUP_VARIABLES: usize = 16;
 const MAX_INDEX_ATOMS: usize = 64;
 /// An op that costs at most this many instructions is no more expensive to repeat than to store and load.
 const MAX_DUPLICATED_COST: usize = 3;
+/// An elementwise op with more uses than this is stored.
 const MAX_DUPLICATES: usize = 4;
 /// A much more expensive op, such as the `exp` of a softmax, may be repeated if its operand's row is still in cache.
 const MAX_ROW_RECOMPUTED_COST: usize = 32;
@@ -93,7 +100,7 @@ pub(super) struct Group {
     pub(super) is_early_read: bool,
 }
 
-/// A kernel: a group, and which piece of it if its root is a `concatenate`.
+/// Identifies one future kernel. That is a group, or one piece of a group whose root is a `concatenate`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Site {
     group: usize,
@@ -155,7 +162,8 @@ impl Grouper<'_> {
         let is_pinned = matches!(instruction.op, Op::Parameter { .. } | Op::CustomCall(_) | Op::Collective(_))
             || super::is_control_flow(&instruction.op);
         self.must_store[id.index()] |= is_pinned;
-        // A product in a loop reads its right operand many times, which repays storing it in the order of the reads.
+        // A product that is fused as a loop reads its right operand many times. If that operand is a transpose, storing
+        // it pays, because the reads are then contiguous.
         if let (Role::Reduction, Op::Dot(_) | Op::Convolution(_)) = (role, &instruction.op) {
             let rhs = &self.computation[instruction.operands[1]];
             let is_reused = instruction.array().element_count() >= NEGLIGIBLE_TRIPS;

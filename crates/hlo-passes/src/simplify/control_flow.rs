@@ -125,7 +125,8 @@ impl Importer<'_, '_> {
         Value::from_leaves(shape, &mut known.into_iter().zip(chosen).map(|(known, chosen)| known.unwrap_or(chosen)))
     }
 
-    /// If two branches only pass on updates of one array as their result `at`, makes that choice a partial update.
+    /// If result number `at` of both branches is the same array with a few updates, replaces that result by updates in
+    /// place that the selector guards.
     fn choice_between_updates(&mut self, selector: InstrId, scopes: &[ScopeId], at: usize) -> Option<InstrId> {
         let graph = &mut self.graph;
         let &[first, second] = scopes else { return None };

@@ -67,11 +67,12 @@ fn reduced_sine<'b>(r: Value<'b>, square: Value<'b>) -> Value<'b> {
     odd_polynomial_of(r, square, if r.builder().arithmetic().fuse_multiply_add { FUSED_SIN } else { SIN })
 }
 
-/// `sin(x - count * π)` of an `F32`, negated if `parity` is odd. The difference is within π/2. `reduce_large` stands in
-/// for it, with its sign, where `x` is large.
+/// `sin(x - count * π)` of an `F32`, negated if `parity` is odd. The difference `x - count * π` is within π/2. Where
+/// `x` is large, `reduce_large` supplies that difference, already negated if need be.
 ///
-/// A scalar loop waits for the longest chain of steps, which goes through the square. So the square does without the
-/// sign, and without the last part of π, which shows only in a difference whose cube is negligible.
+/// In a scalar loop the latency is that of the longest chain of instructions, which passes through the square of the
+/// difference. To shorten that chain, the square is taken before the sign is applied and before the last part of π is
+/// subtracted. That part matters only if the difference is so small that its cube is negligible.
 fn single_sine<'b>(
     x: Value<'b>,
     count: Value<'b>,

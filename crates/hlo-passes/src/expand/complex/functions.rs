@@ -151,7 +151,8 @@ fn rsqrt(z: Complex<'_>) -> Complex<'_> {
 fn power<'e>(base: Complex<'e>, exponent: Complex<'e>) -> Complex<'e> {
     let logarithm = log(base);
     let product = exponent * logarithm;
-    // The real `power` does not magnify the logarithm's rounding error, but its factor alone may leave the range.
+    // The real `power` is more accurate than an exponential of a rounded logarithm. But that factor can overflow or
+    // underflow even when the whole magnitude does not.
     let magnitude = base.abs().binary(BinaryOp::Power, exponent.re) * (-exponent.im * logarithm.im).unary(UnaryOp::Exp);
     let is_in_range = magnitude.compare(Gt, 0.0) & magnitude.unary(UnaryOp::IsFinite);
     let general = exp(product).unless(is_in_range, unit(product.im).map(|part| part * magnitude));

@@ -103,8 +103,8 @@ fn split<'e>(
     Ok(Some(value.join()))
 }
 
-/// Whether a complex array lies in memory as pairs, instead of being computed here from its parts. A scalar is left to
-/// its parts anyway, since it may be in a combiner.
+/// Whether a complex array lies in memory as pairs, instead of being computed here from its parts. A scalar never
+/// counts as stored, because it may be inside a combiner, which has no memory.
 fn is_stored(node: Node<'_>) -> bool {
     let array = node.array();
     node.op() != Op::Binary(BinaryOp::Complex) && array.element_count() > 1 && array.rank() < hlo_ir::limits::MAX_RANK
