@@ -72,6 +72,10 @@ impl Cache {
     /// Does what [`compile`] does, unless the result is in the cache. A damaged entry, or one that cannot be stored, is
     /// no error: the outcome tells of it.
     pub fn compile(&self, module: Module, options: &CompileOptions) -> Result<(Compiled, CacheOutcome), Error> {
+        Error::from_panics("using the cache", || self.find_or_compile(module, options))
+    }
+
+    fn find_or_compile(&self, module: Module, options: &CompileOptions) -> Result<(Compiled, CacheOutcome), Error> {
         let target = ResolvedTarget::new(options.target()).map_err(|error| Error::of_compile(error.into()))?.named;
         let (fingerprint, target) = (module.fingerprint(), [target.triple(), target.cpu(), target.features()]);
         let key =

@@ -76,7 +76,7 @@ impl Client {
     /// Moves an array to the client's device, where every executable of that device accepts it. For the CPU, nothing
     /// is copied.
     pub fn upload(&self, buffer: Buffer) -> Result<DeviceBuffer, Error> {
-        Ok(self.device.runtime().upload(buffer)?)
+        Error::from_panics("uploading", || Ok(self.device.runtime().upload(buffer)?))
     }
 
     /// Compiles a module for this client's device, whatever platform `options` name, and loads it. The work is done on

@@ -96,7 +96,9 @@ impl Module {
     }
 
     pub(crate) fn interpreter(self, custom_calls: &CustomCallRegistry) -> Result<Box<dyn Executable>, Error> {
-        Ok(Box::new(hlo_interpreter::Interpreter::new(self.0, custom_calls).map_err(Error::of_interpreter)?))
+        let module = crate::callbacks::with_source_lines(self.0);
+        let load = || hlo_interpreter::Interpreter::new(module, custom_calls).map_err(Error::of_interpreter);
+        Ok(Box::new(Error::from_panics("loading", load)?))
     }
 
     pub(crate) fn into_ir(self) -> hlo_ir::Module {

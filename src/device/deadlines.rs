@@ -33,14 +33,14 @@ struct Schedule {
 }
 
 /// Withdraws a deadline when dropped.
-pub(super) struct Deadline<'a> {
-    timer: &'a DeadlineTimer,
+pub(super) struct Deadline {
+    timer: Arc<Shared>,
     key: Key,
 }
 
 impl DeadlineTimer {
     /// Raises `flag` at `deadline`, unless the result has been dropped by then.
-    pub(super) fn watch(&self, deadline: Instant, flag: &Arc<StopFlag>) -> io::Result<Option<Deadline<'_>>> {
+    pub(super) fn watch(&self, deadline: Instant, flag: &Arc<StopFlag>) -> io::Result<Option<Deadline>> {
         if deadline <= Instant::now() {
             flag.raise(StopReason::DeadlineExceeded);
             return Ok(None);
@@ -59,7 +59,7 @@ impl DeadlineTimer {
             schedule.wakes_at = Some(deadline);
             self.0.changed.notify_one();
         }
-        Ok(Some(Deadline { timer: self, key }))
+        Ok(Some(Deadline { timer: Arc::clone(&self.0), key }))
     }
 }
 
@@ -87,9 +87,11 @@ impl Shared {
     }
 }
 
-impl Drop for Deadline<'_> {
+impl Drop for Deadline {
     fn drop(&mut self) {
-        lock(&self.timer.0.schedule).flags.remove(&self.key);
+        let flag = lock(&self.timer.schedule).flags.remove(&self.key);
+        // The flag may own an enqueued execution, which must not be dropped under the lock.
+        drop(flag);
     }
 }
 

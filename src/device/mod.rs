@@ -5,12 +5,12 @@ mod loaded;
 mod runtime;
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{fmt, io};
 
 use cpu_runtime::CpuDevice;
+use executable::Communicator;
 use gpu_runtime::Gpu;
 
 use self::deadlines::DeadlineTimer;
@@ -36,25 +36,52 @@ pub struct Device(Arc<DeviceState>);
 struct DeviceState {
     /// A trait object, so that a program which opens no GPU does not link the GPU's runtime.
     runtime: Box<dyn Runtime>,
-    /// The queues that have been used. A device that stands for several devices of a cluster has one for each, by its
-    /// number there, because their collectives must run at the same time.
-    queues: Mutex<BTreeMap<usize, Queue>>,
+    /// `None` for a device that is not shared, which is one from `Device::cpu` or a simulated GPU.
+    hardware: Option<Hardware>,
+    queues: Mutex<Queues>,
     deadlines: DeadlineTimer,
+}
+
+/// A buffer may outlive its device and keep the allocator alive, but must not keep the idle memory.
+impl Drop for DeviceState {
+    fn drop(&mut self) {
+        self.runtime.set_memory_limit(Some(0));
+        self.runtime.trim_memory();
+    }
+}
+
+#[derive(Default)]
+struct Queues {
+    /// For the executions that have no collectives.
+    own: Option<Queue>,
+    /// One for each participant of a cluster's run. A collective blocks its queue until all participants have entered
+    /// it, so two participants that shared a queue could deadlock, even if they belong to different runs. A queue is
+    /// lent again when its participant is gone.
+    lent: Vec<(Weak<dyn Communicator>, Queue)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Hardware {
+    Host,
+    Gpu(usize),
 }
 
 /// The hardware that is open in this process. Opening it again yields the same device, since a second set of workers
 /// or a second allocator would only compete with the first. The references are weak, and so keep nothing alive.
 static OPEN_HOST: Mutex<Option<(Weak<DeviceState>, Weak<CpuDevice>)>> = Mutex::new(None);
 static OPEN_GPUS: Mutex<BTreeMap<usize, Weak<DeviceState>>> = Mutex::new(BTreeMap::new());
+/// A limit must hold even if the handle that set it was a temporary, so it is applied again when the hardware is reopened.
+static MEMORY_LIMITS: Mutex<BTreeMap<Hardware, Option<usize>>> = Mutex::new(BTreeMap::new());
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Device {
-    fn new(runtime: impl Runtime + 'static) -> Self {
+    fn new(runtime: impl Runtime + 'static, hardware: Option<Hardware>) -> Self {
+        runtime.set_memory_limit(hardware.and_then(|hardware| *lock(&MEMORY_LIMITS).get(&hardware)?));
         let (queues, deadlines) = Default::default();
-        Self(Arc::new(DeviceState { runtime: Box::new(runtime), queues, deadlines }))
+        Self(Arc::new(DeviceState { runtime: Box::new(runtime), hardware, queues, deadlines }))
     }
 
     /// This machine's CPU. Every call returns the same device for as long as that is open. Its parallel work runs on
@@ -69,7 +96,7 @@ impl Device {
             return (Self(state), cpu);
         }
         let cpu = CpuDevice::new(None);
-        let device = Self::new(Arc::clone(&cpu));
+        let device = Self::new(Arc::clone(&cpu), Some(Hardware::Host));
         *open = Some((Arc::downgrade(&device.0), Arc::downgrade(&cpu)));
         (device, cpu)
     }
@@ -81,7 +108,7 @@ impl Device {
         let pool = pool.thread_name(|index| format!("helio-worker-{index}")).build();
         let pool =
             pool.map_err(|cause| Error::new(ErrorKind::Device, format!("cannot start {threads} threads: {cause}")))?;
-        Ok(Self::new(CpuDevice::new(Some(pool))))
+        Ok(Self::new(CpuDevice::new(Some(pool)), None))
     }
 
     /// Loads the CUDA driver and opens one of its GPUs, counted from zero, unless that GPU is open already. Fails with
@@ -92,7 +119,8 @@ impl Device {
             return Ok(Self(state));
         }
         let (host, cpu) = Self::host_and_runtime();
-        let device = Self::new(GpuRuntime::new(Gpu::cuda(ordinal, cpu).map_err(Error::of_device)?, host));
+        let runtime = GpuRuntime::new(Gpu::cuda(ordinal, cpu).map_err(Error::of_device)?, host);
+        let device = Self::new(runtime, Some(Hardware::Gpu(ordinal)));
         open.insert(ordinal, Arc::downgrade(&device.0));
         Ok(device)
     }
@@ -100,7 +128,7 @@ impl Device {
     /// Makes a new GPU that executes PTX on the calling thread. It is slow, and reports faults that hardware lets pass.
     pub fn simulated_gpu() -> Self {
         let (host, cpu) = Self::host_and_runtime();
-        Self::new(GpuRuntime::new(Gpu::new(gpu_sim::SimDevice::new(), cpu), host))
+        Self::new(GpuRuntime::new(Gpu::new(gpu_sim::SimDevice::new(), cpu), host), None)
     }
 
     /// Lists the devices of this machine: the [host](Self::host), followed by each GPU of the CUDA driver if there is
@@ -130,7 +158,9 @@ impl Device {
 
     /// Limits the memory that [`memory_stats`](Self::memory_stats) counts, or lifts the limit. An allocation beyond it
     /// first frees idle memory, and then fails with [`BufferError::MemoryLimit`](crate::BufferError::MemoryLimit).
+    /// The limit of the host or of a GPU also holds when that is opened again in this process.
     pub fn set_memory_limit(&self, limit_bytes: Option<usize>) {
+        lock(&MEMORY_LIMITS).extend(self.0.hardware.map(|hardware| (hardware, limit_bytes)));
         self.runtime().set_memory_limit(limit_bytes);
     }
 
@@ -143,12 +173,24 @@ impl Device {
         &*self.0.runtime
     }
 
-    /// The queue for the device of this number in a cluster, or for zero outside one. Its first use starts its thread.
-    fn queue(&self, number: usize) -> io::Result<Queue> {
-        Ok(match lock(&self.0.queues).entry(number) {
-            Entry::Occupied(entry) => entry.get().clone(),
-            Entry::Vacant(entry) => entry.insert(Queue::start(format!("helio-queue-{number}"))?).clone(),
-        })
+    /// The queue for the executions of a cluster's participant, or for all others. Its first use starts its thread.
+    fn queue(&self, participant: Option<&Arc<dyn Communicator>>) -> io::Result<Queue> {
+        let Queues { own, lent } = &mut *lock(&self.0.queues);
+        let Some(participant) = participant.map(Arc::downgrade) else {
+            return Ok(match own {
+                Some(queue) => queue.clone(),
+                None => own.insert(Queue::start("helio-queue".into())?).clone(),
+            });
+        };
+        if let Some((_, queue)) = lent.iter().find(|(holder, _)| holder.ptr_eq(&participant)) {
+            return Ok(queue.clone());
+        }
+        let queue = match lent.iter().position(|(holder, _)| holder.strong_count() == 0) {
+            Some(idle) => lent.swap_remove(idle).1,
+            None => Queue::start(format!("helio-queue-{}", lent.len()))?,
+        };
+        lent.push((participant, queue.clone()));
+        Ok(queue)
     }
 }
 

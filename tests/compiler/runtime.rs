@@ -1,14 +1,17 @@
 //! Devices at work: queues, cancellation, shared workers, and the allocator with its limit.
 
+use std::any::Any;
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::error::Error as _;
+use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Condvar, Mutex, mpsc};
+use std::sync::{Arc, Barrier, Condvar, Mutex, OnceLock, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use executable::{ThreadRole, Tracer};
+use executable::{CollectiveError, Communicator, Leakable, Pattern, ThreadRole, Tracer};
 use helio::ElementType::{F32, Pred, S32};
 use helio::builder::{Builder, CustomCall};
 use helio::{
@@ -259,9 +262,13 @@ fn a_stopped_execution_has_no_side_effects_and_spares_the_others() {
     let waiting = enqueued(&*gate, filled(1, 5.0));
     let options = ExecuteOptions::default().with_cancel_token(token.clone());
     let cancelled = executable.enqueue(vec![waiting.clone()], &options).unwrap();
+    let soon = ExecuteOptions::default().with_deadline(Instant::now() + Duration::from_millis(2));
+    let overdue = executable.enqueue(vec![waiting.clone()], &soon).unwrap();
     token.cancel();
-    open.send(()).unwrap();
+    // Both end although the gate still holds up the queue.
     assert!(matches!(*cancelled.completion.wait().unwrap_err(), ExecuteError::Cancelled));
+    assert!(matches!(*overdue.completion.wait().unwrap_err(), ExecuteError::DeadlineExceeded));
+    open.send(()).unwrap();
     let late = ExecuteOptions::default().with_deadline(Instant::now());
     assert!(matches!(executable.execute(vec![filled(1, 0.0).into()], &late), Err(ExecuteError::DeadlineExceeded)));
     assert!(!has_run.load(SeqCst));
@@ -298,6 +305,90 @@ fn a_cluster_keeps_its_threads_and_its_devices_can_enqueue_collectives() {
     let (totals, threads) = run();
     assert_eq!((&totals[..], HashSet::<&ThreadId>::from_iter(&threads).len()), (&[18.0; 3][..], 3));
     assert_eq!(run(), (totals, threads));
+}
+
+#[test]
+fn two_runs_whose_devices_enqueue_in_opposite_orders_do_not_block_each_other() {
+    let (executable, turn) = (compiled(&client(1), parse(SUM)), Barrier::new(6));
+    let run = |early_device: usize| {
+        let totals = Cluster::local(PATIENCE).run(3, vec![1.0, 2.0, 3.0], |device, x| {
+            let enqueue = || executable.enqueue(vec![filled(1, x).into()], &device.options(ExecuteOptions::default()));
+            let early = (device.device() == early_device).then(enqueue);
+            turn.wait();
+            Ok::<_, Failure>(first_element(early.unwrap_or_else(enqueue)?.results.remove(0)))
+        });
+        assert_eq!(totals.unwrap(), [6.0; 3]);
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| run(0));
+        run(1);
+    });
+}
+
+/// A transport that gives up while a message is still arriving.
+#[derive(Default)]
+struct StalledTransport(OnceLock<Box<dyn Any + Send + Sync>>);
+
+impl Communicator for StalledTransport {
+    fn device(&self) -> usize {
+        0
+    }
+
+    fn device_count(&self) -> usize {
+        2
+    }
+
+    fn exchange_leakable(
+        &self,
+        collective: &str,
+        _: Option<Pattern>,
+        _: &[(usize, &[u8])],
+        _: &mut [(usize, &mut [u8])],
+        leakable: Option<&Leakable>,
+    ) -> Result<(), CollectiveError> {
+        leakable.unwrap().demand_leak();
+        Err(CollectiveError::Transport { collective: collective.into(), reason: "stalled".into() })
+    }
+
+    fn fail(&self, _: &dyn Display) {}
+
+    fn keep_waiting(&self, _: &str, _: Duration) -> Result<(), CollectiveError> {
+        Ok(())
+    }
+
+    fn attachment(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
+        &self.0
+    }
+}
+
+#[test]
+fn memory_that_a_transport_may_still_write_is_never_used_again() {
+    let text = "HloModule m, replica_count=2
+        ENTRY e { x = f32[4096] parameter(0)  all = f32[8192] all-gather(x), dimensions={0} }";
+    let (client, transport) = (client(1), Arc::new(StalledTransport::default()));
+    let options = ExecuteOptions::default().with_communicator(transport);
+    let error = compiled(&client, parse(text)).execute(vec![filled(4096, 0.0).into()], &options).unwrap_err();
+    assert_eq!(error.to_string(), "all: stalled");
+    assert!(client.device().memory_stats().bytes_in_use() >= 4 * 8192);
+}
+
+#[test]
+fn the_threads_of_a_device_end_when_it_is_dropped() {
+    thread_local!(static DROPPED_AT_EXIT: Cell<Option<mpsc::Sender<()>>> = const { Cell::new(None) });
+    let (client, (alive, all_ended)) = (client(2), mpsc::channel());
+    let executable = calling(&client, move |call| {
+        let both = Barrier::new(2);
+        call.workers().run(2, &|_| {
+            both.wait();
+            DROPPED_AT_EXIT.set(Some(alive.clone()));
+        });
+        Ok(())
+    });
+    let result = enqueued(&*executable, filled(1, 3.0)).wait().unwrap();
+    assert_eq!(all_ended.try_recv(), Err(mpsc::TryRecvError::Empty));
+    drop((client, executable));
+    assert_eq!(all_ended.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    assert_eq!(numbers(&result.into_host().unwrap()), [3.0]);
 }
 
 #[test]
@@ -458,6 +549,13 @@ fn the_host_is_one_device_and_the_first_of_the_list() {
     assert_eq!((listed[0].platform(), listed[0].name()), (Platform::Cpu, "CPU"));
     assert!(listed[0].memory_stats().bytes_in_use() >= held[0].as_bytes().len());
     assert!(listed[1..].iter().all(|device| device.platform() == Platform::Gpu));
+}
+
+#[test]
+fn the_limit_of_the_host_outlives_the_handle_that_set_it() {
+    // Other tests share the host, so the limit is one that nothing reaches.
+    Device::host().set_memory_limit(Some(1 << 60));
+    assert_eq!(Client::cpu().device().memory_stats().limit_bytes(), Some(1 << 60));
 }
 
 #[test]

@@ -42,8 +42,8 @@ type Planners<T> = (FftPlanner<T>, RealFftPlanner<T>);
 impl FftPlanners {
     pub(crate) fn plan(&mut self, fft: &Fft, binder: &mut Binder<'_>) -> Result<Box<dyn Routine>, Invalid> {
         match fft.real_type {
-            ElementType::F32 => Ok(Box::new(FftStep::new(fft, &mut self.single, binder)?)),
-            ElementType::F64 => Ok(Box::new(FftStep::new(fft, &mut self.double, binder)?)),
+            ElementType::F32 => Ok(Box::new(FftRoutine::new(fft, &mut self.single, binder)?)),
+            ElementType::F64 => Ok(Box::new(FftRoutine::new(fft, &mut self.double, binder)?)),
             other => Err(invalid!("there is no FFT of {other}")),
         }
     }
@@ -58,7 +58,7 @@ enum LastDimension<T> {
     Matrix(DftMatrix<T>),
 }
 
-struct FftStep<T> {
+struct FftRoutine<T> {
     input: Place,
     output: Place,
     fft_type: FftType,
@@ -73,7 +73,7 @@ struct FftStep<T> {
     scale: Option<T>,
 }
 
-impl<T: Real> FftStep<T> {
+impl<T: Real> FftRoutine<T> {
     fn new(fft: &Fft, planners: &mut Option<Planners<T>>, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
         let (&row_length, others) = fft.lengths.split_last().ok_or_else(|| invalid!("it has no dimension"))?;
         let points = checked_product(fft.lengths.iter().copied())?;
@@ -231,7 +231,7 @@ fn complex_scratch<T: Pod>(scratch: &mut [u8]) -> &mut [Complex<T>] {
     bytemuck::pod_align_to_mut(scratch).1
 }
 
-impl<T: Real> Routine for FftStep<T> {
+impl<T: Real> Routine for FftRoutine<T> {
     fn scratch_size(&self) -> ScratchSize {
         let last = match &self.last {
             LastDimension::Matrix(_) => 0,

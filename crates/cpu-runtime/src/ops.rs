@@ -9,10 +9,10 @@ use crate::LoadError;
 use crate::addresses::{Addresses, Binder, BoundKernel};
 use crate::custom_call::BoundCustomCall;
 use crate::fft::FftPlanners;
-use crate::gemm::{ContractionStep, InstructionSet};
+use crate::gemm::{ContractionRoutine, InstructionSet};
 use crate::program::CpuOp;
 use crate::scratch::ScratchSize;
-use crate::sort::{SortStep, TopKStep};
+use crate::sort::{SortRoutine, TopKRoutine};
 use crate::team::Team;
 
 /// An algorithm that is written in Rust in the runtime, such as a matrix product or a sort, bound to its slices.
@@ -77,10 +77,10 @@ impl<'a> OpBinder<'a> {
                 return Ok(Some(BoundOp::CustomCall(Box::new(call))));
             }
             CpuOp::Contraction(contraction) => {
-                Box::new(ContractionStep::new(contraction, InstructionSet::best(), binder).map_err(locate)?)
+                Box::new(ContractionRoutine::new(contraction, InstructionSet::best(), binder).map_err(locate)?)
             }
-            CpuOp::Sort(sort) => Box::new(SortStep::new(sort, binder).map_err(locate)?),
-            CpuOp::TopK(top_k) => Box::new(TopKStep::new(top_k, binder).map_err(locate)?),
+            CpuOp::Sort(sort) => Box::new(SortRoutine::new(sort, binder).map_err(locate)?),
+            CpuOp::TopK(top_k) => Box::new(TopKRoutine::new(top_k, binder).map_err(locate)?),
             CpuOp::Fft(fft) => self.fft_planners.plan(fft, binder).map_err(locate)?,
         };
         self.scratch_size = self.scratch_size.max(routine.scratch_size());

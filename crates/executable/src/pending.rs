@@ -82,7 +82,8 @@ impl Completion {
     }
 
     /// Calls `callback` once the execution has ended: at once if it has, and otherwise on the queue's thread, where
-    /// it delays the next execution. There, a panic of the callback is caught and has no further effect.
+    /// it delays the next execution. If the execution is stopped before it starts, the callback runs on the thread that
+    /// stops it. On either thread, a panic of the callback is caught and has no further effect.
     pub fn on_ready(&self, callback: impl FnOnce(Result<(), Arc<ExecuteError>>) + Send + 'static) {
         let mut callbacks = self.callbacks();
         let Some(outcome) = self.0.outcome.get() else { return callbacks.push(Box::new(callback)) };

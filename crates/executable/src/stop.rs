@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use crate::{Communicator, ExecuteError};
+use crate::ExecuteError;
 
 /// Cancels the executions whose [options](crate::ExecuteOptions::with_cancel_token) hold it or a clone of it.
 #[derive(Clone, Default)]
@@ -82,29 +82,31 @@ const FINISHED: u8 = u8::MAX;
 pub struct StopFlag {
     /// `RUNNING`, then either a [`StopReason`] or `FINISHED`. Generated code tests this byte against zero.
     state: AtomicU8,
-    communicator: Option<Arc<dyn Communicator>>,
+    on_raise: Option<Box<OnRaise>>,
 }
 
+type OnRaise = dyn Fn(ExecuteError) + Send + Sync;
+
 impl StopFlag {
-    /// Makes the flag of an execution. If that has a communicator, raising the flag also ends the waits of its
-    /// collectives, on this device and on the others.
-    pub const fn new(communicator: Option<Arc<dyn Communicator>>) -> Self {
-        Self { state: AtomicU8::new(RUNNING), communicator }
+    /// Makes the flag of an execution. `on_raise` is given the execution's error. It ends the waits that do not poll the
+    /// flag, such as those of collectives.
+    pub fn new(on_raise: impl Fn(ExecuteError) + Send + Sync + 'static) -> Self {
+        Self { state: AtomicU8::new(RUNNING), on_raise: Some(Box::new(on_raise)) }
     }
 
     /// The flag of the executions that nothing can stop.
     #[inline]
     pub fn never() -> &'static Self {
-        static NEVER: StopFlag = StopFlag::new(None);
+        static NEVER: StopFlag = StopFlag { state: AtomicU8::new(RUNNING), on_raise: None };
         &NEVER
     }
 
     /// Tells the execution to stop, unless it has finished or has been told before.
     pub fn raise(&self, reason: StopReason) {
-        if self.state.compare_exchange(RUNNING, reason as u8, Relaxed, Relaxed).is_ok()
-            && let Some(communicator) = &self.communicator
+        if let Some(on_raise) = &self.on_raise
+            && self.state.compare_exchange(RUNNING, reason as u8, Relaxed, Relaxed).is_ok()
         {
-            communicator.fail(&error_of(reason as u8));
+            on_raise(*error_of(reason as u8));
         }
     }
 
@@ -119,6 +121,9 @@ impl StopFlag {
 
     /// Ends the execution, so that raising the flag has no effect any more. Fails if it has been raised already.
     pub fn finish(&self) -> Result<(), ExecuteError> {
+        if self.on_raise.is_none() {
+            return Ok(());
+        }
         self.state.compare_exchange(RUNNING, FINISHED, Relaxed, Relaxed).map(drop).map_err(|reason| *error_of(reason))
     }
 

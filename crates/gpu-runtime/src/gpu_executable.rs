@@ -12,7 +12,7 @@ use runtime_core::{BoundThunk, Lifetime, Place, all_operations, all_thunks, bind
 use crate::commands::{Bases, CommandStream};
 use crate::custom_call::Callees;
 use crate::device::{Blas, DeviceError, Stream};
-use crate::memory::{GpuArray, Memory};
+use crate::memory::{Constant, GpuArray, Memory};
 use crate::modules::Modules;
 use crate::ops::{self, Binder, BoundOp};
 use crate::program::{GpuOp, Program, ThunkKind};
@@ -35,7 +35,7 @@ pub struct GpuExecutable {
     blas: Blas,
     has_collectives: bool,
     temp_bytes: usize,
-    constants: Vec<Memory>,
+    constants: Vec<Arc<Constant>>,
     modules: Arc<Modules>,
     gpu: Arc<Gpu>,
 }
@@ -99,7 +99,7 @@ impl GpuExecutable {
             blas,
             has_collectives: all_thunks(&program.thunks).any(|thunk| matches!(thunk.kind, ThunkKind::Collective(_))),
             temp_bytes: program.temp_bytes,
-            constants: program.constants.iter().map(|constant| gpu.upload(constant)).collect::<Result<_, _>>()?,
+            constants: program.constants.iter().map(|constant| gpu.constant(constant)).collect::<Result<_, _>>()?,
             modules: Arc::new(modules),
             gpu: Arc::clone(gpu),
             signature,
@@ -194,11 +194,12 @@ impl GpuExecutable {
             }
         }
         let varying = inputs.iter().map(Input::memory).chain(results.iter().chain([temp]).map(Some));
-        let bases = varying.clone().chain(self.constants.iter().map(Some));
+        let bases = varying.clone().chain(self.constants.iter().map(|constant| Some(&constant.memory)));
         let bases: Vec<_> = bases.map(|memory| memory.map_or(0, |memory| memory.address)).collect();
+        // An argument that became a result keeps its place in the key, or two different calls could have the same key.
+        let key = varying.map(|memory| memory.map(Memory::id)).collect();
         // SAFETY: these graphs are only ever used with this stream.
-        let graphs =
-            unsafe { graphs.select(varying.flatten().map(Memory::id).collect(), self.graph_count, &mut *stream) };
+        let graphs = unsafe { graphs.select(key, self.graph_count, &mut *stream) };
         let commands = CommandStream {
             stream: &mut *stream,
             bases: Bases(&bases),

@@ -54,7 +54,7 @@ impl Graph {
 
 /// The graphs of one program on one stream, the most recently used last.
 #[derive(Default)]
-pub(crate) struct GraphSets(Vec<(Vec<AllocationId>, Box<[Graph]>)>);
+pub(crate) struct GraphSets(Vec<(Vec<Option<AllocationId>>, Box<[Graph]>)>);
 
 impl GraphSets {
     /// The graphs for executions whose memory has the ids in `key`.
@@ -63,7 +63,7 @@ impl GraphSets {
     /// `stream` is the one on which all of these graphs are captured.
     pub(crate) unsafe fn select(
         &mut self,
-        key: Vec<AllocationId>,
+        key: Vec<Option<AllocationId>>,
         count: usize,
         stream: &mut dyn Stream,
     ) -> &mut [Graph] {

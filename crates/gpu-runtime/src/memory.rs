@@ -1,8 +1,10 @@
 //! An open GPU with its allocator, and the arrays that live on it.
 
+use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use bytes::Bytes;
 use cpu_runtime::CpuDevice;
 use executable::{Buffer, DeviceArray, DeviceBuffer, ExecuteError};
 use hlo_ir::ArrayShape;
@@ -16,6 +18,8 @@ use crate::streams::StreamPool;
 pub struct Gpu {
     pub(crate) streams: StreamPool,
     allocator: Allocator<GpuMemory>,
+    /// The constants of the loaded executables, by the address and the size of their bytes on the host.
+    constants: Mutex<HashMap<(usize, usize), Weak<Constant>>>,
     pub(crate) device: Arc<dyn Device>,
     /// Runs the host computations, and provides the host memory that results are downloaded to.
     pub(crate) host: Arc<CpuDevice>,
@@ -58,7 +62,7 @@ impl Gpu {
     pub fn new(device: impl Device + 'static, host: Arc<CpuDevice>) -> Arc<Self> {
         let device: Arc<dyn Device> = Arc::new(device);
         let allocator = Allocator::new(GpuMemory(Arc::clone(&device)));
-        Arc::new(Self { streams: StreamPool::default(), allocator, device, host })
+        Arc::new(Self { streams: StreamPool::default(), allocator, constants: Mutex::default(), device, host })
     }
 
     /// Loads the CUDA driver, and opens the primary context of one of its devices.
@@ -96,7 +100,22 @@ impl Gpu {
         Ok(Memory { block, gpu: Arc::clone(self), address, size_bytes })
     }
 
-    pub(crate) fn upload(self: &Arc<Self>, bytes: &[u8]) -> Result<Memory, DeviceError> {
+    /// Uploads a constant, unless another executable has uploaded the same bytes, as one for other shapes of the same
+    /// model has.
+    pub(crate) fn constant(self: &Arc<Self>, bytes: &Bytes) -> Result<Arc<Constant>, DeviceError> {
+        let (key, mut constants) = ((bytes.as_ptr().addr(), bytes.len()), lock(&self.constants));
+        if let Some(constant) = constants.get(&key).and_then(Weak::upgrade) {
+            return Ok(constant);
+        }
+        if constants.len() == constants.capacity() {
+            constants.retain(|_, constant| constant.strong_count() > 0);
+        }
+        let constant = Arc::new(Constant { memory: self.upload(bytes)?, _original: bytes.clone() });
+        constants.insert(key, Arc::downgrade(&constant));
+        Ok(constant)
+    }
+
+    fn upload(self: &Arc<Self>, bytes: &[u8]) -> Result<Memory, DeviceError> {
         self.with_stream(|stream| self.upload_on(stream, bytes))
     }
 
@@ -150,6 +169,13 @@ impl Memory {
         }
         Ok(buffer)
     }
+}
+
+/// A constant on a GPU, which executables share.
+pub(crate) struct Constant {
+    pub(crate) memory: Memory,
+    /// Keeping the bytes on the host keeps their address from meaning other bytes.
+    _original: Bytes,
 }
 
 /// What a `DeviceBuffer` holds on a GPU.

@@ -302,7 +302,7 @@ fn what_xla_has_and_helio_lacks_gets_advice() {
         ("--collective_timeout_sec=0", 2, "positive"),
         ("--num_replicas=0", 2, "at least one"),
         ("--input_format=proto_text", 1, "--input_format=proto_binary"),
-        ("--input_format=stablehlo", 1, "as_text"),
+        ("--input_format=stablehlo", 1, "m.hlo:1:1: the op `HloModule`"),
         ("--task_id=1", 1, "rank 0 of 1"),
         ("--num_nodes=2", 1, "mpirun or srun"),
         ("--task_id=0 --num_nodes=1 --collective_timeout_sec=30.5", 0, "result 0"),

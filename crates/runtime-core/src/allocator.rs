@@ -107,6 +107,8 @@ struct Pool<M> {
     /// execution the same addresses, which keeps its data in the same caches and a GPU's captured graphs valid.
     classes: Vec<VecDeque<IdleBlock<M>>>,
     stats: MemoryStats,
+    /// The part of the memory in use that the source has been asked for and may yet refuse. The peak leaves it out.
+    reserved_bytes: usize,
     /// Counts the blocks that have come back, to tell which has been idle longest.
     release_count: u64,
     is_closed: bool,
@@ -134,7 +136,8 @@ fn class_of(size_bytes: usize) -> usize {
 
 impl<S: MemorySource> Allocator<S> {
     pub fn new(source: S) -> Self {
-        let pool = Pool { classes: Vec::new(), stats: MemoryStats::default(), release_count: 0, is_closed: false };
+        let (classes, stats) = Default::default();
+        let pool = Pool { classes, stats, reserved_bytes: 0, release_count: 0, is_closed: false };
         Self { source, pool: Arc::new(Mutex::new(pool)) }
     }
 
@@ -159,9 +162,10 @@ impl<S: MemorySource> Allocator<S> {
             drop(evicted);
             self.source.allocate(size_bytes)
         });
-        let stats = &mut lock(&self.pool).stats;
-        let memory = allocated.inspect_err(|_| stats.bytes_in_use -= size_bytes)?;
-        stats.peak_bytes_in_use = stats.peak_bytes_in_use.max(stats.bytes_in_use);
+        let mut pool = lock(&self.pool);
+        pool.reserved_bytes -= size_bytes;
+        let memory = allocated.inspect_err(|_| pool.stats.bytes_in_use -= size_bytes)?;
+        pool.update_peak();
         Ok(self.lend(memory, size_bytes, serial, None))
     }
 
@@ -199,7 +203,7 @@ impl<S: MemorySource> Allocator<S> {
     /// Frees all idle memory, and starts the peak again from the memory in use.
     pub fn trim(&self) {
         let mut pool = lock(&self.pool);
-        pool.stats.peak_bytes_in_use = pool.stats.bytes_in_use;
+        pool.stats.peak_bytes_in_use = pool.stats.bytes_in_use - pool.reserved_bytes;
         let evicted = pool.evict_down_to(0);
         drop(pool);
         drop(evicted);
@@ -235,8 +239,13 @@ impl<M> Pool<M> {
         })?;
         self.stats.idle_bytes -= block.size_bytes;
         self.stats.bytes_in_use += block.size_bytes;
-        self.stats.peak_bytes_in_use = self.stats.peak_bytes_in_use.max(self.stats.bytes_in_use);
+        self.update_peak();
         Some(block)
+    }
+
+    #[inline]
+    fn update_peak(&mut self) {
+        self.stats.peak_bytes_in_use = self.stats.peak_bytes_in_use.max(self.stats.bytes_in_use - self.reserved_bytes);
     }
 
     /// Counts a new block as in use. Returns its serial number, and the idle blocks to free before it is allocated.
@@ -247,6 +256,7 @@ impl<M> Pool<M> {
         let peak_bytes = self.stats.peak_bytes_in_use.max(after);
         let max_held_bytes = peak_bytes.saturating_mul(2).saturating_add(IDLE_ALLOWANCE_BYTES).min(limit_bytes);
         self.stats.bytes_in_use = after;
+        self.reserved_bytes += size_bytes;
         self.stats.system_allocations += 1;
         Ok((self.stats.system_allocations, self.evict_down_to(max_held_bytes - after)))
     }

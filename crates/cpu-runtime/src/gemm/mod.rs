@@ -80,7 +80,7 @@ const MIN_PARALLEL_OPERATIONS: usize = 20_000;
 const MIN_EFFECTIVE_ROWS: usize = 4;
 
 /// A contraction thunk that has been validated and planned, and is ready to run.
-pub(crate) struct ContractionStep {
+pub(crate) struct ContractionRoutine {
     plan: GemmPlan,
     tiling: Tiling,
     is_parallel: bool,
@@ -91,7 +91,7 @@ pub(crate) struct ContractionStep {
     epilogue: Option<Epilogue>,
 }
 
-impl ContractionStep {
+impl ContractionRoutine {
     pub(crate) fn new(
         contraction: &Contraction,
         instruction_set: InstructionSet,
@@ -125,7 +125,7 @@ impl ContractionStep {
     }
 }
 
-impl Routine for ContractionStep {
+impl Routine for ContractionRoutine {
     fn scratch_size(&self) -> ScratchSize {
         let plan = &self.plan;
         let per_thread = if plan.method == Method::Tiles {

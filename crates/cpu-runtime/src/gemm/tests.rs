@@ -157,7 +157,7 @@ impl Problem {
 
         let (signature, kernels) = (Signature::new(&[], &[], &[]).unwrap(), [negate::<f32> as KernelFn, negate::<f64>]);
         let mut binder = Binder::new(&signature, &constants, output_bytes, &kernels);
-        let step = ContractionStep::new(&contraction, instruction_set, &mut binder).unwrap();
+        let step = ContractionRoutine::new(&contraction, instruction_set, &mut binder).unwrap();
         let arguments = binder.into_kernel_arguments();
         let copy = |bytes: &[u8]| Buffer::from_slice(&[bytes.len()], bytes).unwrap();
         let mut buffers: Vec<Buffer> = vec![copy(&vec![0xff; output_bytes + GUARD_BYTES])];

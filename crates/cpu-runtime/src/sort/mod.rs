@@ -23,7 +23,7 @@ use self::keys::{Key, KeyOrder, Word, with_key_type};
 use self::network::LINE_BYTES;
 use self::radix::RowWorkers;
 use self::row::Row;
-pub(crate) use self::top_k::TopKStep;
+pub(crate) use self::top_k::TopKRoutine;
 use crate::addresses::{Addresses, Binder};
 use crate::ops::Routine;
 use crate::program::{KernelFn, Sort, SortOrder};
@@ -58,7 +58,7 @@ enum Method {
     Comparator(KernelFn),
 }
 
-pub(crate) struct SortStep {
+pub(crate) struct SortRoutine {
     rows: usize,
     length: usize,
     /// The distance between consecutive elements of a row, in elements.
@@ -73,7 +73,7 @@ fn key_and_position_bytes(order: KeyOrder) -> usize {
     if order.key_bytes > 4 { size_of::<u128>() } else { size_of::<u64>() }
 }
 
-impl SortStep {
+impl SortRoutine {
     pub(crate) fn new(sort: &Sort, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
         let count = checked_product([sort.outer, sort.length, sort.inner])?;
         require!(sort.length <= MAX_LENGTH, "its rows are longer than {MAX_LENGTH}");
@@ -201,7 +201,7 @@ fn sort_with_network<'a, W: Word>(
     rows.zip(words.chunks(padded)).for_each(|(row, sorted)| write(row, &sorted[..length]));
 }
 
-impl Routine for SortStep {
+impl Routine for SortRoutine {
     fn scratch_size(&self) -> ScratchSize {
         match self.row_scratch_bytes() {
             _ if self.rows == 0 => ScratchSize::default(),

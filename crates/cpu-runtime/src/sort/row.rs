@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::keys::{Key, KeyOrder, Word, with_key_type};
 use super::radix::{self, RowWorkers};
 use super::wide::with_wide_vectors;
-use super::{Array, Method, SortStep, merge};
+use super::{Array, Method, SortRoutine, merge};
 use crate::addresses::{Addresses, Pointer};
 use crate::program::KernelFn;
 use crate::scratch::carve;
@@ -43,7 +43,7 @@ impl StridedRow {
 /// One row of a running sort. In every array the row is in bounds and aligned, and no other thread writes to it.
 #[derive(Clone, Copy)]
 pub(super) struct Row<'a> {
-    step: &'a SortStep,
+    step: &'a SortRoutine,
     addresses: Addresses<'a>,
     first: usize,
 }
@@ -51,7 +51,7 @@ pub(super) struct Row<'a> {
 impl<'a> Row<'a> {
     /// # Safety
     /// `addresses` are those of an execution of the step's program, and nobody else works on this row.
-    pub(super) unsafe fn new(step: &'a SortStep, addresses: Addresses<'a>, index: usize) -> Self {
+    pub(super) unsafe fn new(step: &'a SortRoutine, addresses: Addresses<'a>, index: usize) -> Self {
         let first = if step.inner == 1 {
             index * step.length
         } else {

@@ -22,7 +22,7 @@ const GRAIN_ELEMENTS: usize = 8192;
 /// Block lengths are multiples of this, so that the scan of a block is whole vectors.
 const BLOCK_UNIT: usize = 32;
 
-pub(crate) struct TopKStep {
+pub(crate) struct TopKRoutine {
     rows: usize,
     length: usize,
     k: usize,
@@ -34,7 +34,7 @@ pub(crate) struct TopKStep {
     indices: Place,
 }
 
-impl TopKStep {
+impl TopKRoutine {
     pub(crate) fn new(top_k: &TopK, binder: &mut Binder<'_>) -> Result<Self, Invalid> {
         let &TopK { rows, length, k, input, encoding, largest, values, indices } = top_k;
         require!(length <= MAX_LENGTH, "its rows are longer than {MAX_LENGTH}");
@@ -158,7 +158,7 @@ fn collect_candidates<K: Key>(
     count
 }
 
-impl Routine for TopKStep {
+impl Routine for TopKRoutine {
     fn scratch_size(&self) -> ScratchSize {
         let ((blocks, candidates), word_bytes) = (self.scratch_counts(), key_and_position_bytes(self.order));
         ScratchSize { per_thread: carved_bytes(blocks, word_bytes) + carved_bytes(candidates, word_bytes), shared: 0 }

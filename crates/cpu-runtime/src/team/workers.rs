@@ -24,6 +24,9 @@ use super::tasks::{Share, Tasks, part};
 
 /// Long enough to span the serial stretches of a program, and the gap between back-to-back executions.
 const MAX_IDLE: Duration = Duration::from_micros(400);
+/// A pool's thread may take up a worker while it waits in a `join` of someone else's. Under steady traffic the worker
+/// never goes idle, so after this long it goes back into the pool's queue, which lets that thread return.
+const MAX_STAY: Duration = Duration::from_millis(10);
 const SPINS_BEFORE_YIELDING: u32 = 512;
 const SPINS_BETWEEN_YIELDS: u32 = 32;
 
@@ -121,11 +124,11 @@ impl WorkerGroup {
         &self.slots[..self.used_slots.load(SeqCst)]
     }
 
-    fn work_until_idle(&self, thread: usize) {
+    fn work_until_idle(self: Arc<Self>, thread: usize) {
         // For each slot, the last job that this worker has been in. Entering it again would find no tasks.
         let mut finished = [None; SLOT_COUNT];
         let is_new = |state: u64, finished: Option<u64>| state & OPEN != 0 && Some(state / ONE_JOB) != finished;
-        let (mut backoff, mut idle_since) = (Backoff::default(), None);
+        let (mut backoff, mut idle_since, arrival) = (Backoff::default(), None, Instant::now());
         loop {
             let mut found_job = false;
             for (slot, finished) in self.used_slots().iter().zip(&mut finished) {
@@ -137,7 +140,9 @@ impl WorkerGroup {
                     }
                 }
             }
-            if found_job {
+            if found_job && arrival.elapsed() > MAX_STAY {
+                return rayon::spawn(move || self.work_until_idle(thread));
+            } else if found_job {
                 (backoff, idle_since) = (Backoff::default(), None);
             } else if backoff.spin_or_yield() && idle_since.get_or_insert_with(Instant::now).elapsed() > MAX_IDLE {
                 self.is_spawned[thread].store(false, SeqCst);
@@ -281,6 +286,32 @@ mod tests {
             }
         }
         assert_eq!(done.into_inner(), 6);
+    }
+
+    #[test]
+    fn a_thread_that_took_up_a_worker_in_a_scope_returns_under_steady_traffic() {
+        let pool = pool(2);
+        let group = WorkerGroups::default().on(Some(&pool));
+        let (is_blocked, has_joined, has_returned) = (Barrier::new(2), AtomicBool::new(false), AtomicBool::new(false));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                // One thread is busy in the scope's task, so the thread that waits for it is the one to take the worker.
+                pool.scope(|waiting| {
+                    waiting.spawn(|_| {
+                        is_blocked.wait();
+                        while !has_joined.load(SeqCst) {
+                            thread::yield_now();
+                        }
+                    });
+                });
+                has_returned.store(true, SeqCst);
+            });
+            is_blocked.wait();
+            while !has_returned.load(SeqCst) {
+                on_both_threads(&group, &pool, |_| has_joined.store(true, SeqCst));
+            }
+        });
+        assert!(has_joined.into_inner());
     }
 
     #[test]
