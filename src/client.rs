@@ -1,8 +1,12 @@
 //! The way from a module or a file to an executable.
 
-use crate::{Buffer, Compiled, CustomCallRegistry, Device, DeviceBuffer, Error, Executable, Module, Platform};
+use std::num::NonZeroUsize;
+
+use crate::{
+    Buffer, Bundle, Compiled, CustomCallRegistry, Device, DeviceBuffer, Dispatcher, Error, Executable, Module, Platform,
+};
 #[cfg(feature = "compiler")]
-use crate::{Cache, CompileOptions};
+use crate::{Cache, CompileOptions, SymbolicModule};
 
 /// Compiles and loads executables for one device. It is cheap to clone, and may be used by many threads at once.
 ///
@@ -40,7 +44,7 @@ impl Client {
     /// service that uses `Client::minimal(Device::host())` contains neither. Loading an executable that needs one of
     /// the missing handlers fails with [`ErrorKind::CustomCall`](crate::ErrorKind::CustomCall).
     pub fn minimal(device: Device) -> Self {
-        Self::with_handlers(device, crate::with_sinks(CustomCallRegistry::new()))
+        Self::with_handlers(device, crate::with_stand_ins(CustomCallRegistry::new()))
     }
 
     fn with_handlers(device: Device, custom_calls: CustomCallRegistry) -> Self {
@@ -94,6 +98,46 @@ impl Client {
     /// Logs the module and the fingerprints through `tracing`, at the level `INFO`.
     pub fn load(&self, compiled: Compiled) -> Result<Box<dyn Executable>, Error> {
         compiled.load_on(&self.device, &self.custom_calls)
+    }
+
+    /// Returns a dispatcher that compiles `module` for the shapes of each call, and keeps at most `capacity` executables.
+    /// They share the module's weights.
+    ///
+    /// ```
+    /// use helio::{Buffer, Client, CompileOptions, ElementType::F32, ExecuteOptions, SymbolicModule, builder::Builder};
+    ///
+    /// let total = SymbolicModule::from_fn(&["x: f32[n]"], |sizes| {
+    ///     let b = Builder::new("total");
+    ///     b.build(b.parameter("x", F32, &[sizes["n"]]).reduce_sum(&[0]))
+    /// })?;
+    /// let total = Client::cpu().compile_symbolic(total, &CompileOptions::default(), 16.try_into()?);
+    /// for n in [2, 5] {
+    ///     let arguments = total.bind([("x", Buffer::from_vec(&[n], vec![1.0f32; n])?)])?;
+    ///     assert_eq!(total.execute(arguments, &ExecuteOptions::default())?[0].as_slice::<f32>()?, [n as f32]);
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[cfg(feature = "compiler")]
+    pub fn compile_symbolic(
+        &self,
+        module: SymbolicModule,
+        options: &CompileOptions,
+        capacity: NonZeroUsize,
+    ) -> Dispatcher {
+        let (client, options) = (self.clone(), options.clone());
+        Dispatcher::new(module.parameters(), capacity, move |shapes| {
+            client.compile(module.specialize_for(shapes)?, &options)
+        })
+    }
+
+    /// Returns a dispatcher that loads each entry of `bundle` on its first use, and keeps it. This checks only that the
+    /// bundle is for this machine's CPU, so an entry's other errors come with its first call.
+    pub fn load_bundle(&self, bundle: &Bundle) -> Result<Dispatcher, Error> {
+        bundle.first().compiled()?.check_host()?;
+        let (client, bundle) = (self.clone(), bundle.clone());
+        Ok(Dispatcher::new(bundle.parameters(), NonZeroUsize::MAX, move |shapes| {
+            client.load(bundle.entry_for(shapes)?.compiled()?)
+        }))
     }
 
     /// Prepares a module for the reference interpreter, which is slow but needs no compiler. It runs on the host, with

@@ -3,7 +3,7 @@
 pub use cpu_backend::{CodegenLevel, CompileOptions, OptPreset};
 use executable_serde::{Build, Package, Program};
 
-use crate::{Compiled, Error, Module, Platform};
+use crate::{Bundle, Compiled, Error, Module, Platform, SymbolicModule};
 
 /// Compiles a module to native code or PTX, using the current rayon pool. The result can be saved, and may be for
 /// another machine. To run a module here and now, use [`Client::compile`](crate::Client::compile).
@@ -22,12 +22,36 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled, Err
     Error::from_panics("compiling", || run_backend(module, options))
 }
 
+/// Compiles a module for every combination of the `sizes` of its variables.
+///
+/// ```
+/// use helio::{CompileOptions, SymbolicModule};
+///
+/// let module = SymbolicModule::from_stablehlo(
+///     "func.func @main(%x: tensor<?xf32>) -> tensor<?xf32> {
+///         %0 = stablehlo.add %x, %x : tensor<?xf32>
+///         return %0 : tensor<?xf32>
+///     }",
+/// )?;
+/// let bundle = helio::compile_bundle(&module, &[("arg0_0", &[1, 8, 64])], &CompileOptions::default())?;
+/// assert_eq!(bundle.entries().len(), 3);
+/// # Ok::<(), helio::Error>(())
+/// ```
+pub fn compile_bundle(
+    module: &SymbolicModule,
+    sizes: &[(&str, &[usize])],
+    options: &CompileOptions,
+) -> Result<Bundle, Error> {
+    Bundle::build(module, sizes, |entry, module| compile(module, &options.clone().for_bundle_entry(entry)))
+}
+
 fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Error> {
     let module = module.into_ir();
+    let input = crate::callbacks::with_source_lines(module.clone());
     let (program, signature, target, debug_info, stages) = match options.platform() {
-        Platform::Gpu => gpu_backend::compile(module.clone(), options)
+        Platform::Gpu => gpu_backend::compile(input, options)
             .map(|made| (Program::Gpu(made.program), made.signature, made.target, made.debug_info, made.stages)),
-        _ => cpu_backend::compile(module.clone(), options)
+        _ => cpu_backend::compile(input, options)
             .map(|made| (Program::Cpu(made.program), made.signature, made.target, made.debug_info, made.stages)),
     }
     .map_err(Error::of_compile)?;

@@ -1,7 +1,6 @@
 //! Compiled programs, and their files.
 
 use std::fmt;
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
@@ -11,7 +10,7 @@ use executable_serde::{Package, Program};
 
 use crate::{
     CustomCallRegistry, Device, Error, ErrorKind, Executable, ExecutableFingerprint, HloFingerprint, Platform,
-    Signature, TargetMachineOptions,
+    Signature, TargetMachineOptions, files,
 };
 
 /// Native code with everything that it needs to run. It may be for another machine; a [`Client`](crate::Client) loads it.
@@ -41,10 +40,8 @@ impl Compiled {
     /// As for [`from_bytes`](Self::from_bytes). Also, nobody may write to the file while the result, or an executable
     /// loaded from it, is alive. Deleting it, or renaming another file over it, is fine.
     pub unsafe fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let failed = |cause| Error::of_file("read", path.as_ref(), cause);
-        let file = File::open(&path).map_err(failed)?;
         // SAFETY: the caller vouches for the contents, and that they do not change.
-        unsafe { Self::from_bytes(memmap2::MmapOptions::new().populate().map(&file).map_err(failed)?) }
+        unsafe { Self::from_bytes(files::map(path.as_ref())?) }
     }
 
     /// Serializes the executable. The same module, options, target and versions always give the same bytes.
@@ -59,16 +56,21 @@ impl Compiled {
         written.map_err(|cause| Error::of_file("write", path.as_ref(), cause))
     }
 
+    /// Fails unless this machine can run the executable's code for the host.
+    pub(crate) fn check_host(&self) -> Result<(), Error> {
+        if self.platform() != Platform::Cpu && !self.package.build().program.has_host_code() {
+            return Ok(());
+        }
+        let fits = executable::check_host(self.target().triple(), self.required_features());
+        fits.map_err(|error| Error::new(ErrorKind::WrongMachine, error))
+    }
+
     pub(crate) fn load_on(
         self,
         device: &Device,
         custom_calls: &CustomCallRegistry,
     ) -> Result<Box<dyn Executable>, Error> {
-        let platform = self.platform();
-        if platform == Platform::Cpu || self.package.build().program.has_host_code() {
-            let fits = executable::check_host(self.target().triple(), self.required_features());
-            fits.map_err(|error| Error::new(ErrorKind::WrongMachine, error))?;
-        }
+        self.check_host()?;
         tracing::info!(
             module = self.name(),
             instruction_count = self.instruction_count(),

@@ -12,7 +12,7 @@ use hlo_ir::{ParseError, ParseErrorKind, ProtoError};
 
 use crate::builder::BuildError;
 use crate::module::StablehloError;
-use crate::{BufferError, CollectiveError, ExecuteError};
+use crate::{ArgumentError, BufferError, CollectiveError, ExecuteError};
 
 /// Why a module or an executable could not be built, read, compiled, loaded or run.
 ///
@@ -112,6 +112,12 @@ impl From<ExecuteError> for Error {
 impl From<Arc<ExecuteError>> for Error {
     fn from(error: Arc<ExecuteError>) -> Self {
         Self::new(execute_error_kind(&error), error)
+    }
+}
+
+impl From<ArgumentError> for Error {
+    fn from(error: ArgumentError) -> Self {
+        ExecuteError::from(error).into()
     }
 }
 

@@ -22,6 +22,8 @@
 //! | Make a [`Module`] | [`builder`], [`Module::from_text`], [`Module::from_proto`], [`Module::from_stablehlo`] |
 //! | Get an [`Executable`] for a [`Device`] | [`Client`] |
 //! | Save an executable, or read one | [`Compiled`] |
+//! | Pass weights once, or arguments by name | [`Module::with_weights`], [`Signature::bind`] |
+//! | Serve many shapes | [`SymbolicModule`], [`Bundle`], [`Dispatcher`] |
 //! | Pass arrays | [`Buffer`], [`BufferView`], [`DeviceBuffer`], [`Argument`] |
 //! | Execute without waiting | [`Executable::enqueue`], [`PendingBuffer`] |
 //! | Stop an execution | [`CancelToken`], [`ExecuteOptions::with_deadline`] |
@@ -43,14 +45,17 @@
 #![warn(missing_docs)]
 
 pub mod builder;
+mod bundle;
 #[cfg(feature = "compiler")]
 mod cache;
+mod callbacks;
 mod client;
 mod cluster;
 #[cfg(feature = "compiler")]
 mod compile;
 mod compiled;
 mod device;
+mod dispatcher;
 mod error;
 mod files;
 mod module;
@@ -58,17 +63,19 @@ pub mod profiling;
 mod queue;
 pub mod runner;
 
+pub use bundle::{Bundle, BundleEntry};
 #[cfg(feature = "compiler")]
 pub use cache::{Cache, CacheOutcome};
+#[doc(hidden)]
+pub use callbacks::{CallbackListener, register_python_callbacks};
 pub use client::Client;
 pub use cluster::{Cluster, Participant};
 #[cfg(feature = "compiler")]
-pub use compile::{CodegenLevel, CompileOptions, OptPreset, compile};
+pub use compile::{CodegenLevel, CompileOptions, OptPreset, compile, compile_bundle};
 pub use compiled::Compiled;
 pub use device::Device;
+pub use dispatcher::Dispatcher;
 pub use error::{Error, ErrorKind};
-#[doc(hidden)]
-pub use executable::Observer;
 pub use executable::{
     Argument, ArgumentError, Attribute, AttributeError, Attributes, Buffer, BufferError, BufferView, BufferViewMut,
     Call, CallError, CallSite, CancelToken, CollectiveError, Completion, Complex, CustomCallError, CustomCallRegistry,
@@ -76,25 +83,28 @@ pub use executable::{
     Platform, Signature, TargetMachineOptions, bf16, f16,
 };
 #[doc(hidden)]
+pub use executable::{Dimension, Observer, Parameter, Parameters, Wanted, printable};
+#[doc(hidden)]
 pub use files::write_whole_file;
 pub use fingerprint::{ExecutableFingerprint, HloFingerprint, ResultsFingerprint};
 pub use hlo_ir::{ArrayShape, ElementKind, ElementType};
-pub use module::Module;
+pub use module::{Module, SymbolicModule};
 pub use runtime_core::MemoryStats;
 
-/// Returns the handlers of the custom calls that JAX emits for the CPU, and of the one that stands for a removed
-/// `outfeed`. [`Client::new`] starts with these.
+/// Returns the handlers of the custom calls that JAX emits for the CPU, of the one that stands for a removed `outfeed`,
+/// and the stand-ins for Python callbacks. [`Client::new`] starts with these.
 pub fn builtin_custom_calls() -> CustomCallRegistry {
-    with_sinks(cpu_custom_calls::registry())
+    with_stand_ins(cpu_custom_calls::registry())
 }
 
-fn with_sinks(mut registry: CustomCallRegistry) -> CustomCallRegistry {
+fn with_stand_ins(mut registry: CustomCallRegistry) -> CustomCallRegistry {
     for platform in [Platform::Cpu, Platform::Gpu] {
         // A sink does nothing. As a side effect, it keeps its operands from being removed as dead code.
         for sink in [hlo_ir::OUTFEED_SINK, "dce_sink"] {
             registry.register(sink, platform, |_: &mut Call<'_>| Ok(()));
         }
     }
+    register_python_callbacks(&mut registry, callbacks::Log);
     registry
 }
 

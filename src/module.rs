@@ -2,6 +2,8 @@
 
 mod mlir;
 mod replay;
+mod symbolic;
+mod weights;
 
 use std::path::Path;
 use std::{fmt, fs};
@@ -9,6 +11,7 @@ use std::{fmt, fs};
 use hlo_ir::{Literal, Snapshot};
 
 pub(crate) use self::mlir::StablehloError;
+pub use self::symbolic::SymbolicModule;
 use crate::{
     ArgumentError, Buffer, Compiled, CustomCallRegistry, Error, ErrorKind, Executable, HloFingerprint, Signature,
 };

@@ -133,7 +133,7 @@ impl Builder {
         self
     }
 
-    /// Adds the next parameter. Its name shows in the module's text.
+    /// Adds the next parameter. Its name shows in the [signature](crate::Signature) and in the module's text.
     #[track_caller]
     pub fn parameter(&self, name: &str, element_type: ElementType, dims: &[usize]) -> Value<'_> {
         self.value(self.step(|ir| ir.parameter(name, Shape::array(element_type, dims))))
@@ -197,6 +197,14 @@ impl Builder {
         }
         let module = ir.into_module(config, &results).map_err(here)?;
         Module::verified(module).map_err(|error| here(ShapeError::Invalid(error.to_string())))
+    }
+
+    /// Like [`build`](Self::build), and gives each result a name, which the [signature](crate::Signature) shows.
+    #[track_caller]
+    pub fn build_named<'b>(&'b self, results: &[(&str, Value<'b>)]) -> Result<Module, Error> {
+        let mut module = self.build(results.iter().map(|result| result.1).collect::<Vec<_>>())?.into_ir();
+        module.config_mut().result_names = results.iter().map(|result| Some(result.0.to_owned())).collect();
+        Module::verified(module)
     }
 
     /// Runs `work` unless there has been an error, and keeps its own. Only functions with `#[track_caller]` lie

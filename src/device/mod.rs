@@ -45,8 +45,7 @@ struct DeviceState {
 /// A buffer may outlive its device and keep the allocator alive, but must not keep the idle memory.
 impl Drop for DeviceState {
     fn drop(&mut self) {
-        self.runtime.set_memory_limit(Some(0));
-        self.runtime.trim_memory();
+        self.runtime.close();
     }
 }
 

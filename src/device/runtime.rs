@@ -30,6 +30,9 @@ pub(crate) trait Runtime: Send + Sync {
     fn set_memory_limit(&self, limit_bytes: Option<usize>);
 
     fn trim_memory(&self);
+
+    /// Frees the idle memory, and keeps none from now on.
+    fn close(&self);
 }
 
 fn wrong_platform(program: &Program, device: Platform) -> Error {
@@ -71,6 +74,10 @@ impl Runtime for Arc<CpuDevice> {
 
     fn trim_memory(&self) {
         self.allocator().trim();
+    }
+
+    fn close(&self) {
+        self.allocator().close();
     }
 }
 
@@ -127,6 +134,11 @@ impl Runtime for GpuRuntime {
     }
 
     fn trim_memory(&self) {
+        self.gpu.trim();
+    }
+
+    fn close(&self) {
+        self.gpu.allocator().close();
         self.gpu.trim();
     }
 }

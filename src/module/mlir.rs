@@ -12,7 +12,8 @@ impl Module {
     /// Reads StableHLO in any form: text, MLIR bytecode, a portable artifact, or the bytes of `jax.export`'s
     /// `Exported.serialize()`. The constants of a binary form stay in `bytes`, and are not copied.
     ///
-    /// A module has static shapes, so a program with symbolic dimensions is an error.
+    /// A module has static shapes, so a program with symbolic dimensions is an error. A
+    /// [`SymbolicModule`](crate::SymbolicModule) holds such a program.
     ///
     /// ```
     /// let module = helio::Module::from_stablehlo(
@@ -37,14 +38,18 @@ impl Module {
 
 /// `file` is where the bytes came from, for errors.
 pub(super) fn read(bytes: Vec<u8>, file: Option<&Path>) -> Result<Module, Error> {
-    let module = Program::read(bytes.into()).and_then(|program| program.specialize_sizes(&[]));
-    module.map(Module).map_err(|cause| {
-        let kind = match cause.kind() {
-            stablehlo::ErrorKind::Unsupported => ErrorKind::Unsupported,
-            stablehlo::ErrorKind::Invalid | stablehlo::ErrorKind::Sizes => ErrorKind::InvalidModule,
-        };
-        Error::new(kind, StablehloError { file: file.map(Path::to_owned), cause })
-    })
+    let module = Error::from_panics("reading StableHLO", || {
+        Ok(Program::read(bytes.into()).and_then(|program| program.specialize_sizes(&[])))
+    })?;
+    module.map(Module).map_err(|cause| failed(cause, file))
+}
+
+pub(super) fn failed(cause: stablehlo::Error, file: Option<&Path>) -> Error {
+    let kind = match cause.kind() {
+        stablehlo::ErrorKind::Unsupported => ErrorKind::Unsupported,
+        stablehlo::ErrorKind::Invalid | stablehlo::ErrorKind::Sizes => ErrorKind::InvalidModule,
+    };
+    Error::new(kind, StablehloError { file: file.map(Path::to_owned), cause })
 }
 
 /// An error in StableHLO, with the file that it is in.

@@ -29,7 +29,7 @@ pub(super) fn split(
         if expected != actual {
             return Err(failed(ArgumentError::WrongShape {
                 parameter,
-                expected: expected.into(),
+                expected: expected.with_label(signature.parameter_name(parameter)).into(),
                 actual: actual.into(),
             }));
         }

@@ -9,7 +9,7 @@ use kernel_ir::Function;
 use llvm_codegen::CodegenLevel;
 use runtime_core::KernelSymbol;
 
-use crate::CompileError;
+use crate::{CompileError, CompileOptions};
 
 /// What LLVM spends on any function, in instructions' worth of time.
 const FUNCTION_OVERHEAD: usize = 40;
@@ -56,11 +56,17 @@ fn share_out(functions: &[&Function], levels: &[CodegenLevel]) -> Vec<Share> {
 pub fn compile_in_parallel(
     functions: &[&Function],
     levels: &[CodegenLevel],
+    options: &CompileOptions,
     compile_object: impl Fn(usize, CodegenLevel, &[(&str, usize)]) -> Result<Bytes, CompileError> + Sync,
 ) -> Result<(Vec<Bytes>, Vec<KernelSymbol>), CompileError> {
-    let shares = share_out(functions, levels);
+    let alone = |(kernel, &level): (usize, _)| Share { level, kernels: vec![kernel], weight: 0 };
+    let is_separate = options.has_separate_kernels();
+    let shares =
+        if is_separate { levels.iter().enumerate().map(alone).collect() } else { share_out(functions, levels) };
+    // A kernel's number differs between executables, so it must not be in an object that they can share.
+    let name = |kernel: usize| if is_separate { "kernel".to_owned() } else { format!("kernel{kernel}") };
     let mut symbols: Vec<_> =
-        (0..functions.len()).map(|kernel| KernelSymbol { object: 0, name: format!("kernel{kernel}") }).collect();
+        (0..functions.len()).map(|kernel| KernelSymbol { object: 0, name: name(kernel) }).collect();
     for (object, share) in shares.iter().enumerate() {
         share.kernels.iter().for_each(|&kernel| symbols[kernel].object = object);
     }

@@ -28,6 +28,7 @@ pub struct CompileOptions {
     platform: Option<Platform>,
     gpu_arch: Option<String>,
     allows_tf32: bool,
+    has_separate_kernels: bool,
     target: TargetMachineOptions,
     dump_dir: Option<PathBuf>,
 }
@@ -90,6 +91,18 @@ impl CompileOptions {
     /// A folder for the HLO after each stage, the thunks, the kernel IR, the LLVM IR and the assembly.
     pub fn with_dump_dir(self, dir: impl Into<PathBuf>) -> Self {
         Self { dump_dir: Some(dir.into()), ..self }
+    }
+
+    /// Gives each kernel an object of its own. That compiles more slowly, but a kernel then has the same bytes in every
+    /// entry of a bundle, which stores it once. The entry's dumps go into a folder of their own.
+    #[doc(hidden)]
+    pub fn for_bundle_entry(self, entry: usize) -> Self {
+        let dump_dir = self.dump_dir.map(|dir| dir.join(format!("entry{entry}")));
+        Self { has_separate_kernels: true, dump_dir, ..self }
+    }
+
+    pub(crate) fn has_separate_kernels(&self) -> bool {
+        self.has_separate_kernels
     }
 
     #[doc(hidden)]
@@ -166,6 +179,7 @@ pub fn settings(options: &CompileOptions) -> Vec<(String, String)> {
         platform: _,
         gpu_arch: _,
         allows_tf32,
+        has_separate_kernels,
         target: _,
         dump_dir: _,
     } = options;
@@ -185,5 +199,6 @@ pub fn settings(options: &CompileOptions) -> Vec<(String, String)> {
     if options.platform() == Platform::Gpu {
         settings.extend([("gpu_arch", options.gpu_arch().to_owned()), ("allow_tf32", allows_tf32.to_string())]);
     }
+    settings.extend(has_separate_kernels.then(|| ("separate_kernels", true.to_string())));
     settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }

@@ -35,7 +35,7 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
     compilation.lap("kernel_ir");
 
     let (functions, dump, cpu) = (kernels.functions(), &compilation.dump, &target.options);
-    let (objects, kernels) = backend::compile_in_parallel(&functions, &levels, |number, level, members| {
+    let (objects, kernels) = backend::compile_in_parallel(&functions, &levels, options, |number, level, members| {
         let machine = Machine { triple: cpu.triple(), cpu: cpu.cpu(), features: cpu.features(), level };
         let named: Vec<_> = members.iter().map(|&(name, kernel)| (name, functions[kernel])).collect();
         let object = llvm_codegen::compile(&named, machine, dump.is_enabled())?;

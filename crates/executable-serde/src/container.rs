@@ -1,5 +1,6 @@
 //! The header, the message and the blobs of an executable's file.
 
+use std::collections::HashMap;
 use std::io::{self, Write};
 
 use bytes::{Buf, Bytes};
@@ -26,10 +27,34 @@ fn padding(size_bytes: usize) -> &'static [u8] {
 pub(crate) struct Blobs {
     pub(crate) contents: Vec<Bytes>,
     size_bytes: usize,
+    stored: Option<StoredBlobs>,
+}
+
+/// Finds a blob that is in the file already.
+#[derive(Default)]
+struct StoredBlobs {
+    /// The entries of a bundle mostly share the very memory of their weights, which then need not be hashed again.
+    /// The bytes are kept, so that their address stays theirs.
+    by_address: HashMap<(usize, usize), (wire::Blob, Bytes)>,
+    by_contents: HashMap<blake3::Hash, wire::Blob>,
 }
 
 impl Blobs {
+    /// Stores equal blobs once.
+    pub(crate) fn shared() -> Self {
+        Self { stored: Some(StoredBlobs::default()), ..Self::default() }
+    }
+
     pub(crate) fn add(&mut self, blob: &Bytes) -> wire::Blob {
+        let Some(mut stored) = self.stored.take() else { return self.append(blob) };
+        let &mut (place, _) = stored.by_address.entry((blob.as_ptr().addr(), blob.len())).or_insert_with(|| {
+            (*stored.by_contents.entry(blake3::hash(blob)).or_insert_with(|| self.append(blob)), blob.clone())
+        });
+        self.stored = Some(stored);
+        place
+    }
+
+    fn append(&mut self, blob: &Bytes) -> wire::Blob {
         let offset_bytes = self.size_bytes as u64;
         self.size_bytes += blob.len().next_multiple_of(ALIGNMENT);
         self.contents.push(blob.clone());
@@ -50,6 +75,7 @@ pub(crate) fn write(message: &[u8], blobs: &Blobs, mut writer: impl Write) -> io
 }
 
 /// What follows the message in a file that has been read.
+#[derive(Clone)]
 pub(crate) struct Data(Bytes);
 
 impl Data {

@@ -61,7 +61,7 @@ impl Lines {
     }
 
     fn compare_programs(&mut self, builds @ [first, second]: [&Build; 2]) {
-        let sequences = builds.map(|build| write::program(build).0.platform.map(sequences));
+        let sequences = builds.map(|build| write::program(build, &mut Default::default()).0.platform.map(sequences));
         let parts = [
             ("signatures", first.signature != second.signature),
             ("constants", first.program.constants() != second.program.constants()),

@@ -15,6 +15,8 @@ pub enum ReadError {
     Checksum,
     #[error("the executable needs a newer Helio: this build does not know {0}")]
     Unknown(String),
+    #[error("this is a bundle of executables for several shapes, which `Bundle::from_file` reads")]
+    Bundle,
     #[error("the executable is malformed: {0}")]
     Malformed(String),
 }

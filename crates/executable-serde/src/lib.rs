@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bundle;
 mod container;
 mod debug_info;
 mod diff;
@@ -24,6 +25,7 @@ mod wire {
     include!(concat!(env!("OUT_DIR"), "/helio.executable.rs"));
 }
 
+pub use bundle::{Bundle, BundleEntry};
 pub use container::MAGIC;
 pub use diff::differences;
 pub use error::ReadError;

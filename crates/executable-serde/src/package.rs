@@ -9,7 +9,7 @@ use fingerprint::{ExecutableFingerprint, HloFingerprint};
 use hlo_ir::{Computation, Module, Op};
 use prost::Message;
 
-use crate::container::{self, Blobs};
+use crate::container::{self, Blobs, Data};
 use crate::error::{ReadError, malformed};
 use crate::profile_source::{Origins, ProfileSource};
 use crate::read::{self, required};
@@ -68,18 +68,32 @@ impl Package {
     /// The constants and the code share the memory of `file`.
     pub fn read(file: &Bytes) -> Result<Self, ReadError> {
         let (encoded, data) = container::read(file)?;
-        let message = wire::Executable::decode(encoded).map_err(malformed)?;
-        // Decoding drops unknown fields, so a message that had any now encodes shorter.
-        if message.encoded_len() != encoded.len() {
-            return Err(ReadError::Unknown("one of its thunks or fields".into()));
+        Self::decode(read::message(encoded)?, &data)
+    }
+
+    pub(crate) fn decode(message: wire::Executable, data: &Data) -> Result<Self, ReadError> {
+        let wire::Executable {
+            program,
+            fingerprint,
+            source,
+            settings,
+            compiler,
+            thunk_names,
+            debug_info,
+            parameter_names,
+            result_names,
+            variables,
+            entries,
+        } = message;
+        if !variables.is_empty() || !entries.is_empty() {
+            return Err(ReadError::Bundle);
         }
-        let wire::Executable { program, fingerprint, source, settings, compiler, thunk_names, debug_info } = message;
         let wire::Program { signature, target, required_features, custom_call_targets, platform } =
             required(program, "program")?;
         let wire::TargetMachineOptions { triple, cpu, features } = required(target, "target")?;
         let build = Build {
-            program: read::program(required(platform, "platform")?, thunk_names, &data)?,
-            signature: read::signature(required(signature, "signature")?)?,
+            program: read::program(required(platform, "platform")?, thunk_names, data)?,
+            signature: read::named(read::signature(required(signature, "signature")?)?, parameter_names, result_names)?,
             target: TargetMachineOptions::new(triple, cpu, features),
             required_features,
             settings: settings.into_iter().map(|setting| (setting.name, setting.value)).collect(),
@@ -101,12 +115,18 @@ impl Package {
     }
 
     pub fn write(&self, writer: impl Write) -> io::Result<()> {
-        let (program, thunk_names, mut blobs) = write::program(&self.build);
-        let fingerprint = self.fingerprint.get_or_init(|| fingerprint_of(&program, &blobs));
+        let mut blobs = Blobs::default();
+        container::write(&self.encode(&mut blobs), &blobs, writer)
+    }
+
+    /// Returns the message, and adds what it refers to to `blobs`.
+    pub(crate) fn encode(&self, blobs: &mut Blobs) -> Vec<u8> {
+        let (program, thunk_names) = write::program(&self.build, blobs);
+        let [parameter_names, result_names] = write::names(&self.build.signature);
         let setting = |(name, value): &(String, String)| wire::Setting { name: name.clone(), value: value.clone() };
         let message = wire::Executable {
             program: Some(program),
-            fingerprint: fingerprint.as_bytes().into(),
+            fingerprint: self.fingerprint().as_bytes().into(),
             source: Some(wire::Source {
                 name: self.name().to_owned(),
                 instruction_count: self.instruction_count() as u64,
@@ -117,8 +137,12 @@ impl Package {
             compiler: self.build.compiler.clone(),
             thunk_names,
             debug_info: self.origins.as_ref().and_then(Origins::encoded).map(|encoded| blobs.add(&encoded)),
+            parameter_names,
+            result_names,
+            variables: Vec::new(),
+            entries: Vec::new(),
         };
-        container::write(&message.encode_to_vec(), &blobs, writer)
+        message.encode_to_vec()
     }
 
     pub fn format_version(&self) -> u32 {
@@ -156,8 +180,9 @@ impl Package {
 
     pub fn fingerprint(&self) -> ExecutableFingerprint {
         *self.fingerprint.get_or_init(|| {
-            let (program, _, blobs) = write::program(&self.build);
-            fingerprint_of(&program, &blobs)
+            let mut blobs = Blobs::default();
+            let (program, _) = write::program(&self.build, &mut blobs);
+            fingerprint::of_executable(&program.encode_to_vec(), blobs.contents.iter().map(|blob| &**blob))
         })
     }
 
@@ -173,10 +198,6 @@ impl Package {
             Source::Read { module_proto, .. } => module_proto.clone(),
         }
     }
-}
-
-fn fingerprint_of(program: &wire::Program, blobs: &Blobs) -> ExecutableFingerprint {
-    fingerprint::of_executable(&program.encode_to_vec(), blobs.contents.iter().map(|blob| &**blob))
 }
 
 fn without_large_constants(module: Module) -> Module {

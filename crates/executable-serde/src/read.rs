@@ -7,6 +7,7 @@ use cpu_runtime::program::{
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
 use hlo_ir::{ArrayShape, ElementType, FftType};
+use prost::Message;
 use runtime_core::MAX_NESTING;
 
 use crate::container::Data;
@@ -61,6 +62,28 @@ pub(crate) fn signature(signature: wire::Signature) -> Result<Signature> {
     let aliases: Vec<_> = aliases.iter().map(|alias| (alias.result as usize, alias.parameter as usize)).collect();
     let signature = Signature::new(&each(parameters, shape)?, &each(results, shape)?, &aliases);
     signature.and_then(|signature| signature.with_device_counts(replicas, partitions)).map_err(malformed)
+}
+
+pub(crate) fn named(signature: Signature, parameters: Vec<String>, results: Vec<String>) -> Result<Signature> {
+    let list = |names: Vec<String>, count: usize| {
+        if !names.is_empty() && names.len() != count {
+            return Err(malformed("its arrays and their names differ in number"));
+        }
+        Ok(names.into_iter().map(|name| Some(name).filter(|name| !name.is_empty())).collect())
+    };
+    let (parameters, results) =
+        (list(parameters, signature.parameters().len())?, list(results, signature.results().len())?);
+    Ok(signature.with_names(parameters, results))
+}
+
+/// Refuses a message that has a field which this build does not know.
+pub(crate) fn message(encoded: &[u8]) -> Result<wire::Executable> {
+    let message = wire::Executable::decode(encoded).map_err(malformed)?;
+    // Decoding drops unknown fields, so a message that had any now encodes shorter.
+    if message.encoded_len() != encoded.len() {
+        return Err(ReadError::Unknown("one of its thunks or fields".into()));
+    }
+    Ok(message)
 }
 
 /// The names that no thunk has taken yet.

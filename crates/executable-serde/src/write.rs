@@ -12,13 +12,13 @@ use crate::wire::program::Platform;
 use crate::wire::thunk::Kind;
 use crate::{Build, wire, write_gpu};
 
-/// Also returns the names of the thunks, and the blobs that the message refers to.
-pub(crate) fn program(build: &Build) -> (wire::Program, Vec<String>, Blobs) {
+/// Also returns the names of the thunks. The blobs that the message refers to are added to `blobs`.
+pub(crate) fn program(build: &Build, blobs: &mut Blobs) -> (wire::Program, Vec<String>) {
     let Build { program, signature: parts, target, required_features, settings: _, compiler: _ } = build;
-    let (mut thunk_names, mut blobs) = (Vec::new(), Blobs::default());
+    let mut thunk_names = Vec::new();
     let platform = match program {
-        crate::Program::Cpu(program) => Platform::Cpu(cpu_program(program, &mut thunk_names, &mut blobs)),
-        crate::Program::Gpu(program) => Platform::Gpu(write_gpu::program(program, &mut thunk_names, &mut blobs)),
+        crate::Program::Cpu(program) => Platform::Cpu(cpu_program(program, &mut thunk_names, blobs)),
+        crate::Program::Gpu(program) => Platform::Gpu(write_gpu::program(program, &mut thunk_names, blobs)),
     };
     let program = wire::Program {
         signature: Some(signature(parts)),
@@ -31,7 +31,7 @@ pub(crate) fn program(build: &Build) -> (wire::Program, Vec<String>, Blobs) {
         custom_call_targets: build.custom_call_targets().into_iter().map(str::to_owned).collect(),
         platform: Some(platform),
     };
-    (program, thunk_names, blobs)
+    (program, thunk_names)
 }
 
 pub(crate) fn cpu_program(program: &Program, thunk_names: &mut Vec<String>, blobs: &mut Blobs) -> wire::CpuProgram {
@@ -75,6 +75,18 @@ pub(crate) fn signature(signature: &Signature) -> wire::Signature {
         num_replicas: Some(signature.num_replicas() as u64).filter(|&count| count != 1),
         num_partitions: Some(signature.num_partitions() as u64).filter(|&count| count != 1),
     }
+}
+
+/// The names of the parameters, and those of the results.
+pub(crate) fn names(signature: &Signature) -> [Vec<String>; 2] {
+    let list = |count: usize, name: fn(&Signature, usize) -> Option<&str>| {
+        let names = (0..count).map(|position| name(signature, position).unwrap_or_default().to_owned());
+        Some(names.collect::<Vec<_>>()).filter(|names| names.iter().any(|name| !name.is_empty())).unwrap_or_default()
+    };
+    [
+        list(signature.parameters().len(), Signature::parameter_name),
+        list(signature.results().len(), Signature::result_name),
+    ]
 }
 
 /// Loops nest deeper than protobuf's readers allow messages to, so their bodies are listed side by side.

@@ -15,6 +15,8 @@ mod interop;
 mod observer;
 mod options;
 mod panic;
+#[expect(missing_docs, reason = "the facade hides these")]
+mod parameters;
 mod pending;
 mod registry;
 mod signature;
@@ -38,6 +40,7 @@ pub use num_complex::Complex;
 pub use observer::Observer;
 pub use options::ExecuteOptions;
 pub use panic::catch_panic;
+pub use parameters::{Dimension, Parameter, Parameters, Wanted, numbered, printable};
 pub use pending::{Completion, Enqueued, PendingBuffer, Promise, execute_when_ready};
 pub use registry::{CustomCallError, CustomCallRegistry};
 pub use signature::{ArgumentError, Signature, SignatureError};

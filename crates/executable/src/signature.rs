@@ -1,12 +1,14 @@
 //! What an executable takes and returns.
 
-use hlo_ir::limits::MAX_DEVICES;
-use hlo_ir::{ArrayShape, Module, Shape};
+use std::sync::Arc;
 
-use crate::BufferViewMut;
+use hlo_ir::limits::MAX_DEVICES;
+use hlo_ir::{ArrayShape, Label, Module, Shape};
+
+use crate::{Argument, BufferViewMut, Parameters, numbered};
 
 /// The arrays that an executable takes and returns: tuples are flattened depth first, and tokens left out. They are
-/// those of one device.
+/// those of one device. Their names are ignored when signatures are compared.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Signature {
     parameters: Vec<ArrayShape>,
@@ -14,6 +16,8 @@ pub struct Signature {
     aliased_parameters: Vec<Option<usize>>,
     num_replicas: usize,
     num_partitions: usize,
+    parameter_names: Label<Arc<[Option<String>]>>,
+    result_names: Label<Arc<[Option<String>]>>,
 }
 
 /// Why a module or a file has no valid signature.
@@ -38,7 +42,7 @@ pub enum ArgumentError {
     #[error("expected {expected} arguments, got {actual}")]
     WrongCount { expected: usize, actual: usize },
     /// An argument has another element type or other dimensions.
-    #[error("parameter {parameter} is {expected}, but its argument is {actual}")]
+    #[error("parameter {} is {expected}, but its argument is {actual}", numbered(*parameter, expected.label()))]
     WrongShape { parameter: usize, expected: Box<ArrayShape>, actual: Box<ArrayShape> },
     /// A resident argument was uploaded to another device.
     #[error("the argument of parameter {parameter} is on another device than the executable")]
@@ -47,8 +51,21 @@ pub enum ArgumentError {
     #[error("expected {expected} outputs, got {actual}")]
     WrongOutputCount { expected: usize, actual: usize },
     /// An output has another element type or other dimensions.
-    #[error("result {result} is {expected}, but its output is {actual}")]
+    #[error("result {} is {expected}, but its output is {actual}", numbered(*result, expected.label()))]
     WrongOutput { result: usize, expected: Box<ArrayShape>, actual: Box<ArrayShape> },
+    /// Arrays that were given by name do not match the parameters. Each list has a description of each case, for people.
+    #[error(
+        "the arrays do not match the parameters:{}{}{}",
+        lines("missing", missing),
+        lines("left over", left_over),
+        lines("misshapen", misshapen)
+    )]
+    #[non_exhaustive]
+    Mismatch { missing: Vec<String>, left_over: Vec<String>, misshapen: Vec<String> },
+}
+
+fn lines(heading: &str, cases: &[String]) -> String {
+    cases.iter().map(|case| format!("\n  {heading}: {case}")).collect()
 }
 
 impl Signature {
@@ -83,7 +100,14 @@ impl Signature {
             aliased_parameters,
             num_replicas: 1,
             num_partitions: 1,
+            parameter_names: Label::default(),
+            result_names: Label::default(),
         })
+    }
+
+    #[doc(hidden)]
+    pub fn with_names(self, parameters: Vec<Option<String>>, results: Vec<Option<String>>) -> Self {
+        Self { parameter_names: Label(parameters.into()), result_names: Label(results.into()), ..self }
     }
 
     #[doc(hidden)]
@@ -112,6 +136,7 @@ impl Signature {
         }
         let leaves = |shape: &Shape| shape.leaves().into_iter().cloned().collect::<Vec<_>>();
         Self::new(&leaves(&parameters), &leaves(entry.result_shape()), &aliases)?
+            .with_names(module.parameter_names(), module.result_names())
             .with_device_counts(module.config().replica_count, module.config().num_partitions)
     }
 
@@ -123,6 +148,27 @@ impl Signature {
     /// The arrays that the executable returns, on each device.
     pub fn results(&self) -> &[ArrayShape] {
         &self.results
+    }
+
+    /// The name of the parameter at this position, such as `x` or `params['w']`, if it has one. No two are equal.
+    pub fn parameter_name(&self, parameter: usize) -> Option<&str> {
+        self.parameter_names.0.get(parameter)?.as_deref()
+    }
+
+    /// The name of the result at this position, such as `result['loss']`, if it has one. No two are equal.
+    pub fn result_name(&self, result: usize) -> Option<&str> {
+        self.result_names.0.get(result)?.as_deref()
+    }
+
+    /// Puts named arguments in the order of the parameters. The error lists all that are missing, left over or misshapen.
+    ///
+    /// A parameter `params['layers'][0]` answers to that name, to `params.layers.0` with any punctuation, and to
+    /// `layers.0`, unless another parameter does too. `arr_3` always means the parameter at position 3.
+    pub fn bind<'a>(
+        &self,
+        arguments: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument<'a>>)>,
+    ) -> Result<Vec<Argument<'a>>, ArgumentError> {
+        Parameters::of(self).bind(arguments)
     }
 
     /// How many copies of the program run at once, each on its own data.
@@ -157,7 +203,7 @@ impl Signature {
         }
         for (parameter, (expected, actual)) in self.parameters.iter().zip(arguments).enumerate() {
             if expected.element_type() != actual.element_type() || !expected.dims().iter().eq(actual.dims()) {
-                let (expected, actual) = (expected.clone(), actual.clone());
+                let (expected, actual) = (expected.clone().with_label(self.parameter_name(parameter)), actual.clone());
                 return Err(ArgumentError::WrongShape { parameter, expected: expected.into(), actual: actual.into() });
             }
         }
@@ -175,7 +221,7 @@ impl Signature {
             if expected.element_type() != actual.element_type() || expected.dims() != actual.dims() {
                 return Err(ArgumentError::WrongOutput {
                     result,
-                    expected: expected.clone().into(),
+                    expected: expected.clone().with_label(self.result_name(result)).into(),
                     actual: actual.clone().into(),
                 });
             }

@@ -61,6 +61,9 @@ fn as_written(module: &Module) -> blake3::Hash {
     if config.is_partitioned {
         encoder.bytes(b"partitioned");
     }
+    for name in &config.result_names {
+        encoder.bytes(name.as_deref().unwrap_or_default().as_bytes());
+    }
     for computation in module.computations() {
         encoder.bytes(computation.name().as_bytes());
         encoder.numbers(&[computation.instructions().len(), computation.root().index()]);

@@ -42,7 +42,7 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
 
     let (dump, functions) = (&compilation.dump, kernels.iter().map(|kernel| &kernel.function).collect::<Vec<_>>());
     let levels = vec![options.codegen_level(); kernels.len()];
-    let (objects, kernels) = backend::compile_in_parallel(&functions, &levels, |number, level, members| {
+    let (objects, kernels) = backend::compile_in_parallel(&functions, &levels, options, |number, level, members| {
         let named: Vec<_> = members.iter().map(|&(name, kernel)| (name, kernels[kernel])).collect();
         let (ptx, listing) = llvm_codegen::compile_to_ptx(&named, options.gpu_arch(), level, dump.is_enabled())?;
         dump.write(&format!("object{number}.ll"), || listing.unwrap_or_default())?;

@@ -52,21 +52,19 @@ impl Graph {
     }
 }
 
+/// The allocation behind each base address of an execution, or `None` for an argument that became a result.
+type GraphKey = Vec<Option<AllocationId>>;
+
 /// The graphs of one program on one stream, the most recently used last.
 #[derive(Default)]
-pub(crate) struct GraphSets(Vec<(Vec<Option<AllocationId>>, Box<[Graph]>)>);
+pub(crate) struct GraphSets(Vec<(GraphKey, Box<[Graph]>)>);
 
 impl GraphSets {
     /// The graphs for executions whose memory has the ids in `key`.
     ///
     /// # Safety
     /// `stream` is the one on which all of these graphs are captured.
-    pub(crate) unsafe fn select(
-        &mut self,
-        key: Vec<Option<AllocationId>>,
-        count: usize,
-        stream: &mut dyn Stream,
-    ) -> &mut [Graph] {
+    pub(crate) unsafe fn select(&mut self, key: GraphKey, count: usize, stream: &mut dyn Stream) -> &mut [Graph] {
         let graphs = match self.0.iter().rposition(|set| set.0 == key) {
             Some(position) => self.0.remove(position).1,
             None => vec![Graph::NeverRun; count].into(),

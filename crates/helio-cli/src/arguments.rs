@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use helio::Buffer;
-use helio::runner::{ArgumentMode, Arguments, Program};
+use helio::runner::{ArgumentMode, Arguments};
+use helio::{Buffer, Dimension, Parameters, Wanted};
 
 use crate::arrays;
 
@@ -31,7 +31,7 @@ enum Mode {
 #[derive(Args)]
 #[command(rename_all = "snake_case", next_help_heading = "Arguments")]
 pub(crate) struct ArgumentFlags {
-    /// An .npz, .npy or .safetensors file; repeat the flag to take the arrays of several, in order
+    /// An .npz, .npy or .safetensors file, whose arrays go by name or as arr_N; repeat the flag for several
     #[arg(long, value_name = "FILE")]
     inputs: Vec<PathBuf>,
     /// How to make up the arguments without --inputs
@@ -47,26 +47,32 @@ impl ArgumentFlags {
         !self.inputs.is_empty()
     }
 
-    /// `saved` are the arguments of each device in a snapshot.
-    pub(crate) fn choose(&self, program: &Program, saved: Vec<Vec<Buffer>>) -> Result<Arguments> {
-        if self.are_given() {
-            let arrays = arrays::read(&self.inputs, &program.stacked_parameters());
-            return Ok(Arguments::Stacked(match program.signature().device_count() {
-                1 => arrays?,
-                count => arrays.with_context(|| format!("with a leading axis for the {count} devices"))?,
-            }));
+    /// Reads the files. With several devices, each array has a leading axis for them.
+    pub(crate) fn read(&self, mut parameters: Parameters, device_count: usize) -> Result<Vec<Buffer>> {
+        if device_count > 1 {
+            parameters.0.iter_mut().for_each(|parameter| parameter.dims.insert(0, Dimension::Fixed(device_count)));
         }
+        let arrays = arrays::read(&self.inputs, &parameters, Wanted::All);
+        let arrays = match device_count {
+            1 => arrays?,
+            count => arrays.with_context(|| format!("with a leading axis for the {count} devices"))?,
+        };
+        Ok(arrays.into_iter().flatten().collect())
+    }
+
+    /// The arguments of a run without files. `saved` are those of each device in a snapshot.
+    pub(crate) fn without_files(&self, saved: Vec<Vec<Buffer>>) -> Arguments {
         if !saved.is_empty() {
-            return Ok(Arguments::PerDevice(saved));
+            return Arguments::PerDevice(saved);
         }
         let seed = self.random_seed as u64;
-        Ok(Arguments::MadeUp(match self.hlo_argument_mode {
+        Arguments::MadeUp(match self.hlo_argument_mode {
             Mode::Random => ArgumentMode::Random { seed },
             Mode::SharedRandom => ArgumentMode::SharedRandom { seed },
             // As in XLA, --random_seed does not apply.
             Mode::RandomNormal => ArgumentMode::RandomNormal { seed: u64::MAX },
             Mode::DeviceId => ArgumentMode::DeviceId,
             Mode::Zeros => ArgumentMode::Zeros,
-        }))
+        })
     }
 }

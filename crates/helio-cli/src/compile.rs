@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use helio::Bundle;
 
+use crate::binding::BindingFlags;
 use crate::compiler::{CompilerFlags, NO_TPU, ThreadFlags};
 use crate::input::{self, Input};
 use crate::module_flags::{Implied, ModuleFlags};
@@ -41,6 +43,8 @@ pub(crate) struct Flags {
     #[command(flatten)]
     threads: ThreadFlags,
     #[command(flatten)]
+    binding: BindingFlags,
+    #[command(flatten)]
     module: ModuleFlags,
     #[command(flatten)]
     compiler: CompilerFlags,
@@ -55,16 +59,34 @@ pub(crate) fn compile(flags: &Flags) -> Result<()> {
     flags.threads.start()?;
     let progress = Progress::start("compiling");
     let (name, mut preparation) = (flags.module_file.display(), Preparation::default());
-    let Input::Module(module, _) = preparation.stage("read", || input::read(&flags.module_file, flags.input_format))?
-    else {
-        bail!("{name} is already an executable");
+    let input = preparation.stage("read", || input::read(&flags.module_file, flags.input_format))?;
+    ensure!(matches!(input, Input::Module(..) | Input::Symbolic(_)), "{name} is already an executable");
+    let input = flags.binding.apply(input, &mut preparation).with_context(|| name.to_string())?;
+    let mut compile = |entry, module| {
+        let module = preparation.timed(|_| flags.module.apply(module, Implied::default()))?;
+        flags.compiler.compile(module, platform, entry, &mut preparation)
     };
-    let module = preparation.timed(|_| flags.module.apply(module, Implied::default()));
-    let compiled = module.and_then(|module| flags.compiler.compile(module, platform, &mut preparation));
-    let compiled = compiled.context(name.to_string())?;
-    drop(progress);
-    preparation.stage("write", || output::write_file(&flags.output_file, |file| Ok(compiled.write_to(file)?)))?;
-    let identity = Identity::of_executable(&compiled);
+    let identity = match input {
+        Input::Symbolic(module) => {
+            let sizes = flags.binding.all_sizes(module.variables(), "").with_context(|| name.to_string())?;
+            let bundle = Bundle::build(&module, &sizes, |entry, module| {
+                progress.label().set(format!("compiling entry {}", entry + 1));
+                compile(Some(entry), module)
+            });
+            let bundle = bundle.with_context(|| name.to_string())?;
+            drop(progress);
+            preparation.stage("write", || output::write_file(&flags.output_file, |file| Ok(bundle.write_to(file)?)))?;
+            Identity::of_bundle(&bundle)?
+        }
+        Input::Module(module, _) => {
+            let compiled = compile(None, module).with_context(|| name.to_string())?;
+            drop(progress);
+            preparation
+                .stage("write", || output::write_file(&flags.output_file, |file| Ok(compiled.write_to(file)?)))?;
+            Identity::of_executable(&compiled)
+        }
+        Input::Executable(_) | Input::Bundle(_) => unreachable!("executables were refused above"),
+    };
     // Standard output may be the executable.
     identity.write(&mut output::stderr())?;
     flags.report.iter().try_for_each(|path| report::write_file(path, &preparation.to_json(&identity)))

@@ -94,24 +94,27 @@ pub(crate) struct CompilerFlags {
 }
 
 impl CompilerFlags {
+    /// `entry` is the module's number in a bundle, if it is for one.
     #[cfg(feature = "compiler")]
     pub(crate) fn compile(
         &self,
         module: Module,
         platform: Platform,
+        entry: Option<usize>,
         preparation: &mut Preparation,
     ) -> Result<Compiled> {
         const DEFAULT_CACHE_BYTES: u64 = 4 << 30;
         self.start_log();
+        let options = entry.into_iter().fold(self.options(platform), helio::CompileOptions::for_bundle_entry);
         let compiled = if let Some(folder) = &self.cache_dir {
             // SAFETY: to name the folder on the command line is to trust it.
             let cache = unsafe { helio::Cache::open(folder, self.cache_max_bytes.unwrap_or(DEFAULT_CACHE_BYTES))? };
-            let (compiled, outcome) = preparation.timed(|_| cache.compile(module, &self.options(platform)))?;
+            let (compiled, outcome) = preparation.timed(|_| cache.compile(module, &options))?;
             crate::note(format_args!("cache {outcome}"));
             preparation.cache_outcome = Some(outcome.to_string());
             compiled
         } else {
-            preparation.timed(|_| helio::compile(module, &self.options(platform)))?
+            preparation.timed(|_| helio::compile(module, &options))?
         };
         preparation.stages.extend(compiled.stage_times());
         Ok(compiled)
@@ -161,7 +164,7 @@ impl CompilerFlags {
     }
 
     #[cfg(not(feature = "compiler"))]
-    pub(crate) fn compile(&self, _: Module, _: Platform, _: &mut Preparation) -> Result<Compiled> {
+    pub(crate) fn compile(&self, _: Module, _: Platform, _: Option<usize>, _: &mut Preparation) -> Result<Compiled> {
         anyhow::bail!("this build has no compiler; give it an executable, or use --device_type=interpreter")
     }
 }

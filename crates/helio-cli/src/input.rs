@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::ValueEnum;
-use helio::{Buffer, Compiled, Module};
+use helio::{Buffer, Bundle, Compiled, Module, SymbolicModule};
 
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -43,6 +43,27 @@ pub(crate) enum Input {
     /// With the arguments of each device, if it was saved with any.
     Module(Module, Vec<Vec<Buffer>>),
     Executable(Box<Compiled>),
+    /// It has at least one variable.
+    Symbolic(SymbolicModule),
+    /// It has at least one variable.
+    Bundle(Bundle),
+}
+
+impl Input {
+    fn of_bundle(bundle: Bundle) -> Result<Self, helio::Error> {
+        let variable_count = bundle.first().sizes().len();
+        match variable_count {
+            0 => Ok(Self::Executable(bundle.first().compiled()?.into())),
+            _ => Ok(Self::Bundle(bundle)),
+        }
+    }
+
+    fn of_stablehlo(module: SymbolicModule) -> Result<Self, helio::Error> {
+        match module.variables() {
+            [] => Ok(Self::Module(module.specialize(&[])?, Vec::new())),
+            _ => Ok(Self::Symbolic(module)),
+        }
+    }
 }
 
 pub(crate) fn read(path: &Path, format: Option<Format>) -> Result<Input> {
@@ -52,8 +73,8 @@ pub(crate) fn read(path: &Path, format: Option<Format>) -> Result<Input> {
     // A pipe cannot be mapped.
     if matches!(format.unwrap_or_else(|| Format::of(&bytes)), Format::Executable) && path.is_file() {
         // SAFETY: to name an executable on the command line is to trust it, as with any program.
-        let compiled = unsafe { Compiled::from_file(path) };
-        return Ok(Input::Executable(compiled.map_err(|error| located(path, &error))?.into()));
+        let bundle = unsafe { Bundle::from_file(path) };
+        return bundle.and_then(Input::of_bundle).map_err(|error| located(path, &error));
     }
     file.read_to_end(&mut bytes).with_context(cannot_read)?;
     parse(path, bytes, format)
@@ -66,7 +87,7 @@ pub(crate) fn parse(path: &Path, bytes: Vec<u8>, format: Option<Format>) -> Resu
     let read = match format {
         Format::Executable => {
             // SAFETY: to name an executable on the command line is to trust it, as with any program.
-            unsafe { Compiled::from_bytes(bytes) }.map(|compiled| Input::Executable(compiled.into()))
+            unsafe { Bundle::from_bytes(bytes) }.and_then(Input::of_bundle)
         }
         Format::ProtoBinary => Module::from_proto_with_arguments(bytes)
             .map(|(module, arguments)| Input::Module(module, arguments.into_iter().collect())),
@@ -81,12 +102,12 @@ pub(crate) fn parse(path: &Path, bytes: Vec<u8>, format: Option<Format>) -> Resu
             "{name}: Helio does not read protos as text; use the binary form, with --input_format=proto_binary or \
              unoptimized_snapshot_proto_binary, or HLO text"
         ),
-        Format::Stablehlo => Module::from_stablehlo(bytes).map(|module| Input::Module(module, Vec::new())),
+        Format::Stablehlo => SymbolicModule::from_stablehlo(bytes).and_then(Input::of_stablehlo),
     };
     read.map_err(|error| located(path, &error))
 }
 
-fn located(path: &Path, error: &helio::Error) -> anyhow::Error {
+pub(crate) fn located(path: &Path, error: &helio::Error) -> anyhow::Error {
     // Editors follow `file:line:column:`.
     let gap = if error.position().is_some() { "" } else { " " };
     anyhow!("{}:{gap}{error}", path.display())

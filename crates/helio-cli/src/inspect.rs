@@ -5,12 +5,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use helio::{ArrayShape, Call, Client, Compiled, Device, ErrorKind, Platform};
+use helio::{
+    Bundle, Call, Client, Compiled, Device, ErrorKind, Module, Parameters, Platform, Signature, SymbolicModule,
+};
 use serde_json::{Map, Value, json};
 
+use crate::binding::BindingFlags;
 use crate::input::{self, Input};
 use crate::output;
-use crate::report::Identity;
+use crate::report::{Identity, Preparation};
 
 #[derive(Args)]
 #[command(rename_all = "snake_case")]
@@ -22,39 +25,119 @@ pub(crate) struct Flags {
     /// Prints one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    binding: BindingFlags,
 }
 
 /// Facts by their key in the JSON.
 type Facts = Vec<(&'static str, Value)>;
 
-pub(crate) fn inspect(flags: &Flags) -> Result<()> {
-    let (identity, signature, mut facts) = match input::read(&flags.file, flags.input_format)? {
-        Input::Module(module, _) => {
-            let facts = vec![("has_elided_constants", module.has_elided_constants().into())];
-            (Identity::of_module(&module), module.signature(), facts)
+struct Description {
+    identity: Identity,
+    signature: Signature,
+    /// With their symbolic dimensions, where the signature has one choice of sizes.
+    parameters: Parameters,
+    facts: Facts,
+}
+
+impl Description {
+    fn of_module(module: &Module) -> Self {
+        let (signature, facts) =
+            (module.signature(), vec![("has_elided_constants", module.has_elided_constants().into())]);
+        Self { identity: Identity::of_module(module), parameters: Parameters::of(&signature), signature, facts }
+    }
+
+    fn of_executable(compiled: Compiled) -> Result<Self> {
+        let (identity, signature) = (Identity::of_executable(&compiled), compiled.signature().clone());
+        Ok(Self { identity, parameters: Parameters::of(&signature), signature, facts: executable_facts(compiled)? })
+    }
+
+    /// Only a module with sizes can be verified. Without given ones, this takes the first that pass its assertions.
+    fn of_symbolic(module: &SymbolicModule, given: Vec<(&str, usize)>) -> Result<Self, helio::Error> {
+        const GUESSES: [usize; 12] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 720, 100];
+        let attempt = |sizes: Vec<(&str, usize)>| Ok((module.specialize(&sizes)?, sizes_fact(sizes)));
+        let guess = |size| attempt(module.variables().iter().map(|name| (name.as_str(), size)).collect());
+        let (specialized, sizes) = match given.is_empty() {
+            true => {
+                GUESSES.into_iter().find_map(|size| guess(size).ok()).map_or_else(|| guess(1), Ok::<_, helio::Error>)?
+            }
+            false => attempt(given)?,
+        };
+        let mut description = Self { parameters: module.parameters(), ..Self::of_module(&specialized) };
+        description.facts.extend([("variables", module.variables().into()), ("sizes", sizes)]);
+        Ok(description)
+    }
+
+    /// Checks every entry, and describes the first in full.
+    fn of_bundle(bundle: &Bundle) -> Result<Self> {
+        let mut entries = Vec::new();
+        for entry in bundle.entries() {
+            let Self { identity, facts, .. } = Self::of_executable(entry.compiled()?)?;
+            let mut summary = identity.to_json();
+            summary["sizes"] = sizes_fact(entry.sizes());
+            facts.into_iter().filter(|fact| fact.0 == "temp_bytes").for_each(|(key, value)| summary[key] = value);
+            entries.push(summary);
         }
-        Input::Executable(compiled) => (
-            Identity::of_executable(&compiled),
-            compiled.signature().clone(),
-            executable_facts(*compiled).with_context(|| flags.file.display().to_string())?,
-        ),
+        let mut description = Self::of_executable(bundle.first().compiled()?)?;
+        (description.identity, description.parameters) = (Identity::of_bundle(bundle)?, bundle.parameters());
+        description.facts.push(("variables", bundle.first().sizes().map(|size| size.0).collect()));
+        description.facts.extend([("sizes", sizes_fact(bundle.first().sizes())), (ENTRIES, entries.into())]);
+        Ok(description)
+    }
+}
+
+const ENTRIES: &str = "entries";
+
+fn sizes_fact<'a>(sizes: impl IntoIterator<Item = (&'a str, usize)>) -> Value {
+    sizes.into_iter().collect()
+}
+
+pub(crate) fn inspect(flags: &Flags) -> Result<()> {
+    let (input, in_file) = (input::read(&flags.file, flags.input_format)?, || flags.file.display().to_string());
+    let description = match flags.binding.apply(input, &mut Preparation::default()).with_context(in_file)? {
+        Input::Module(module, _) => Ok(Description::of_module(&module)),
+        Input::Executable(compiled) => Description::of_executable(*compiled),
+        Input::Symbolic(module) => {
+            let described = Description::of_symbolic(&module, flags.binding.sizes()?);
+            Ok(described.map_err(|error| input::located(&flags.file, &error))?)
+        }
+        Input::Bundle(bundle) if flags.binding.has_sizes() => {
+            Description::of_executable(flags.binding.entry(&bundle).with_context(in_file)?.compiled()?)
+        }
+        Input::Bundle(bundle) => Description::of_bundle(&bundle),
     };
+    let Description { identity, signature, parameters, mut facts } = description.with_context(in_file)?;
     facts.push(("num_replicas", signature.num_replicas().into()));
     facts.push(("num_partitions", signature.num_partitions().into()));
-    let names = |shapes: &[ArrayShape]| shapes.iter().map(ToString::to_string).collect::<Vec<_>>();
-    let (parameters, results) = (names(signature.parameters()), names(signature.results()));
-    let mut out = output::stdout();
+    let parameters: Vec<_> =
+        parameters.0.iter().map(|parameter| (parameter.to_string(), parameter.name.as_deref())).collect();
+    let results = signature.results().iter().enumerate();
+    let results: Vec<_> =
+        results.map(|(position, shape)| (shape.to_string(), signature.result_name(position))).collect();
+    let (arrays, mut out) = ([("parameter", parameters), ("result", results)], output::stdout());
     if flags.json {
         let mut description = identity.to_json();
-        for (key, value) in facts.into_iter().chain([("parameters", parameters.into()), ("results", results.into())]) {
-            description[key] = value;
+        facts.into_iter().for_each(|(key, value)| description[key] = value);
+        for (role, arrays) in arrays {
+            description[format!("{role}_names")] = arrays.iter().map(|array| array.1).collect();
+            description[format!("{role}s")] = arrays.into_iter().map(|array| array.0).collect();
         }
         return Ok(writeln!(out, "{description:#}")?);
     }
     identity.write(&mut out)?;
-    facts.iter().try_for_each(|(key, value)| writeln!(out, "  {}: {}", key.replace('_', " "), for_people(value)))?;
-    for (role, shapes) in [("parameter", parameters), ("result", results)] {
-        shapes.iter().enumerate().try_for_each(|(position, shape)| writeln!(out, "  {role} {position}: {shape}"))?;
+    for (key, value) in &facts {
+        match value.as_array().filter(|_| *key == ENTRIES) {
+            Some(entries) => {
+                entries.iter().try_for_each(|entry| writeln!(out, "  entry: {}", for_people(&entry["sizes"])))?
+            }
+            None => writeln!(out, "  {}: {}", key.replace('_', " "), for_people(value))?,
+        }
+    }
+    for (role, arrays) in arrays {
+        for (position, (shape, name)) in arrays.into_iter().enumerate() {
+            let name = name.map(|name| format!("  ({})", helio::printable(name))).unwrap_or_default();
+            writeln!(out, "  {role} {position}: {shape}{name}")?;
+        }
     }
     Ok(())
 }

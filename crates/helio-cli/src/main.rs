@@ -2,6 +2,8 @@
 
 mod arguments;
 mod arrays;
+mod binding;
+mod callbacks;
 mod cluster;
 mod compile;
 mod compiler;

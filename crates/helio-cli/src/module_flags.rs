@@ -53,6 +53,11 @@ impl ModuleFlags {
         [self.num_replicas, self.num_partitions].map(|flag| usize::try_from(flag?).ok())
     }
 
+    /// The number of devices, given the module's own counts.
+    pub(crate) fn device_count(&self, own: [usize; 2]) -> usize {
+        self.counts().into_iter().zip(own).map(|(given, own)| given.unwrap_or(own)).fold(1, usize::saturating_mul)
+    }
+
     fn trip_count(&self) -> Option<u32> {
         u32::try_from(self.while_execution_count?).ok().filter(|&count| count > 0)
     }

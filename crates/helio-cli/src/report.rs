@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use helio::{Compiled, ExecutableFingerprint, HloFingerprint, Module};
+use helio::{Bundle, Compiled, ExecutableFingerprint, HloFingerprint, Module};
 use serde_json::{Map, Value, json};
 
 use crate::output;
@@ -35,6 +35,13 @@ impl Identity {
             hlo_fingerprint: compiled.hlo_fingerprint(),
             executable_fingerprint: Some(compiled.fingerprint()),
         }
+    }
+
+    /// The name and the size are those of the first entry, and the fingerprints cover all.
+    pub(crate) fn of_bundle(bundle: &Bundle) -> Result<Self> {
+        let (hlo_fingerprint, executable_fingerprint) = bundle.fingerprints()?;
+        let first = Self::of_executable(&bundle.first().compiled()?);
+        Ok(Self { hlo_fingerprint, executable_fingerprint: Some(executable_fingerprint), ..first })
     }
 
     pub(crate) fn write(&self, out: &mut impl Write) -> io::Result<()> {

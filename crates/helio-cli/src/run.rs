@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum, value_parser};
 use helio::profiling::ProfileError;
-use helio::runner::{DeviceType, Event, ProfileTable, Program, RunOptions};
-use helio::{Cluster, Platform};
+use helio::runner::{Arguments, DeviceType, Event, ProfileTable, Program, RunOptions};
+use helio::{ArrayShape, Buffer, Cluster, Parameters, Platform};
 
 use crate::arguments::ArgumentFlags;
+use crate::binding::{self, BindingFlags};
 use crate::cluster::ClusterFlags;
 use crate::compiler::{CompilerFlags, NO_TPU, ThreadFlags};
 use crate::input::{self, Input};
@@ -59,6 +60,8 @@ pub(crate) struct Flags {
     #[command(flatten)]
     arguments: ArgumentFlags,
     #[command(flatten)]
+    binding: BindingFlags,
+    #[command(flatten)]
     output: OutputFlags,
     #[command(flatten)]
     profile: ProfileFlags,
@@ -88,6 +91,51 @@ impl Flags {
         })
     }
 
+    /// Turns a program of many shapes into a module or an executable. Also returns the arguments if it had to read them.
+    fn choose_shapes(
+        &self,
+        path: &Path,
+        input: Input,
+        preparation: &mut Preparation,
+    ) -> Result<(Input, Option<Vec<Buffer>>)> {
+        let (parameters, device_count) = match &input {
+            Input::Symbolic(module) => (module.parameters(), self.module.device_count(module.device_counts())),
+            Input::Bundle(bundle) => (bundle.parameters(), bundle.first().signature().device_count()),
+            Input::Module(..) | Input::Executable(_) => return Ok((input, None)),
+        };
+        let uses_arguments = self.arguments.are_given() && !self.binding.has_sizes();
+        let arguments = uses_arguments.then(|| self.arguments.read(parameters, device_count)).transpose()?;
+        let of_one_device = |array: &Buffer| {
+            ArrayShape::new(array.shape().element_type(), &array.shape().dims()[usize::from(device_count > 1)..])
+        };
+        let shapes: Option<Vec<_>> = arguments.as_ref().map(|arrays| arrays.iter().map(of_one_device).collect());
+        let (in_file, located) = (|| path.display().to_string(), |error| input::located(path, &error));
+        let chosen = preparation.stage("specialize", || match (input, shapes) {
+            (Input::Symbolic(module), shapes) => {
+                let specialized = match shapes {
+                    Some(shapes) => module.specialize_for(&shapes),
+                    None => {
+                        self.binding.all_sizes(module.variables(), ", or --inputs").with_context(in_file)?;
+                        module.specialize(&self.binding.sizes()?)
+                    }
+                };
+                Ok(Input::Module(specialized.map_err(located)?, Vec::new()))
+            }
+            (Input::Bundle(bundle), shapes) => {
+                let entry = match shapes {
+                    Some(shapes) => bundle.entry_for(&shapes).map_err(located)?,
+                    None => self.binding.entry(&bundle).with_context(in_file)?,
+                };
+                if !uses_arguments {
+                    crate::note(format_args!("running the entry for {}", binding::describe(entry.sizes())));
+                }
+                Ok(Input::Executable(entry.compiled().map_err(located)?.into()))
+            }
+            (input, _) => anyhow::Ok(input),
+        })?;
+        Ok((chosen, arguments))
+    }
+
     fn load<'a>(
         &self,
         input: Input,
@@ -96,8 +144,10 @@ impl Flags {
         preparation: &mut Preparation,
         label: &Label,
     ) -> Result<(Program<'a>, Identity)> {
-        let (device_type, custom_calls) =
-            (self.device_type(&input)?, preparation.timed(|_| helio::builtin_custom_calls()));
+        let (device_type, custom_calls) = (
+            self.device_type(&input)?,
+            preparation.timed(|_| crate::callbacks::custom_calls(!self.output.may_use_stdout())),
+        );
         let (compiled, device_type) = match (input, device_type) {
             (Input::Executable(_), None) => bail!("the interpreter runs modules, not executables"),
             (Input::Executable(compiled), Some(device_type)) => {
@@ -115,8 +165,9 @@ impl Flags {
                     return Ok((Program::interpret(module, &custom_calls, cluster)?, identity));
                 };
                 label.set("compiling".to_owned());
-                (self.compiler.compile(module, device_type.platform(), preparation)?, device_type)
+                (self.compiler.compile(module, device_type.platform(), None, preparation)?, device_type)
             }
+            (Input::Symbolic(_) | Input::Bundle(_), _) => unreachable!("the shapes have been chosen"),
         };
         label.set("loading".to_owned());
         let identity = Identity::of_executable(&compiled);
@@ -180,7 +231,9 @@ fn run_file(path: &Path, flags: &Flags, cluster: &Cluster, table: &mut ProfileTa
     flags.output.announce(if runs(flags) { "Running" } else { "Compiling" }, path, cluster.rank())?;
     let (in_file, mut preparation) = (|| path.display().to_string(), Preparation::default());
     let progress = Progress::start("reading");
-    let mut input = preparation.stage("read", || input::read(path, flags.input_format))?;
+    let input = preparation.stage("read", || input::read(path, flags.input_format))?;
+    let input = flags.binding.apply(input, &mut preparation).with_context(in_file)?;
+    let (mut input, read_arguments) = flags.choose_shapes(path, input, &mut preparation)?;
     let saved_arguments = if let Input::Module(_, arguments) = &mut input { mem::take(arguments) } else { Vec::new() };
     let has_arguments = flags.arguments.are_given() || !saved_arguments.is_empty();
     let implied = Implied { remove_infeed_outfeed: true, fill_elided_constants: !has_arguments };
@@ -191,7 +244,14 @@ fn run_file(path: &Path, flags: &Flags, cluster: &Cluster, table: &mut ProfileTa
     let mut outcome = None;
     if runs(flags) {
         progress.label().set("preparing the arguments".to_owned());
-        let arguments = flags.arguments.choose(&program, saved_arguments)?;
+        let signature = program.signature();
+        let arguments = match read_arguments {
+            Some(arrays) => Arguments::Stacked(arrays),
+            None if flags.arguments.are_given() => {
+                Arguments::Stacked(flags.arguments.read(Parameters::of(signature), signature.device_count())?)
+            }
+            None => flags.arguments.without_files(saved_arguments),
+        };
         let ran = program.run(arguments, &flags.options(progress.label())).with_context(in_file)?;
         table.add(path, ran.run_times());
         outcome = Some(ran);

@@ -88,6 +88,14 @@ impl OutputFlags {
         )
     }
 
+    /// Whether one of the files may be standard output, which nothing else must then write to.
+    pub(crate) fn may_use_stdout(&self) -> bool {
+        [&self.outputs, &self.report, &self.dump_value_hashes]
+            .into_iter()
+            .flatten()
+            .any(|path| path.exists() && !path.is_file())
+    }
+
     /// The line with which XLA's runner starts each file. With --outputs, standard output may be the results.
     pub(crate) fn announce(&self, verb: &str, path: &Path, rank: usize) -> io::Result<()> {
         if self.profile_execution || (rank == 0 && self.outputs.is_none()) {
@@ -134,7 +142,7 @@ impl OutputFlags {
                 if self.profile_execution { Box::new(output::stderr()) } else { Box::new(output::stdout()) };
             identity.write(&mut out)?;
             preparation.write(&mut out)?;
-            summary::write(&mut out, &run_ms, results.unwrap_or_default())?;
+            summary::write(&mut out, &run_ms, program.signature(), results.unwrap_or_default())?;
             write_profile(&mut out, outcome)?;
         }
         if let (Some(path), Some(hashes)) = (&self.dump_value_hashes, outcome.and_then(Outcome::value_hashes)) {

@@ -2,12 +2,12 @@
 
 use std::io::{self, Write};
 
-use helio::{Buffer, ElementKind, ElementType};
+use helio::{Buffer, ElementKind, ElementType, Signature};
 
 const SHOWN_RESULTS: usize = 10;
 const SHOWN_ELEMENTS: usize = 6;
 
-pub(crate) fn write(out: &mut impl Write, run_ms: &[f64], results: &[Buffer]) -> io::Result<()> {
+pub(crate) fn write(out: &mut impl Write, run_ms: &[f64], signature: &Signature, results: &[Buffer]) -> io::Result<()> {
     let mut sorted = run_ms.to_vec();
     sorted.sort_by(f64::total_cmp);
     match sorted[..] {
@@ -22,7 +22,14 @@ pub(crate) fn write(out: &mut impl Write, run_ms: &[f64], results: &[Buffer]) ->
         let elements = result.as_bytes().chunks(element_type.size_bytes());
         let more = if elements.len() > SHOWN_ELEMENTS { ", ..." } else { "" };
         let shown: Vec<_> = elements.take(SHOWN_ELEMENTS).map(|bytes| element(element_type, bytes)).collect();
-        writeln!(out, "  result {position}: {} {{{}{more}}}", result.shape(), shown.join(", "))?;
+        let name = signature.result_name(position).map(|name| format!("  ({})", helio::printable(name)));
+        writeln!(
+            out,
+            "  result {position}: {} {{{}{more}}}{}",
+            result.shape(),
+            shown.join(", "),
+            name.unwrap_or_default()
+        )?;
     }
     if results.len() > SHOWN_RESULTS {
         writeln!(out, "  and {} more results", results.len() - SHOWN_RESULTS)?;

@@ -8,7 +8,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::infer::{check_limits, ensure};
+use crate::interface::without_suffix;
 use crate::limits::{MAX_CALL_DEPTH, MAX_INSTRUCTIONS};
+use crate::names::sanitized;
 use crate::{
     Annotations, Computation, ComputationId, InstrId, Instruction, Metadata, Module, ModuleConfig, Op, Operands, Shape,
     ShapeError, infer_shape,
@@ -142,7 +144,12 @@ impl ModuleBuilder {
         check_limits(&shape)?;
         let draft = self.current();
         let instruction = draft.push_parameter(shape);
-        draft.instructions[instruction.index()].name = name.into();
+        let parameter = &mut draft.instructions[instruction.index()];
+        parameter.name = name.into();
+        // The name of an instruction is changed when it is printed or read, but that in the metadata is not.
+        if without_suffix(&sanitized(name)) != name {
+            Arc::make_mut(parameter.annotations.get_or_insert_default()).metadata.op_name = name.to_owned();
+        }
         Ok(ValueId { draft: draft.serial, instruction })
     }
 

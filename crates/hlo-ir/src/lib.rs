@@ -13,6 +13,7 @@ mod elided;
 mod float;
 mod groups;
 mod infer;
+mod interface;
 pub mod limits;
 mod literal;
 mod module;
@@ -23,6 +24,7 @@ mod proto;
 mod shape;
 pub mod sharding;
 mod spelling;
+mod stack_frames;
 mod text;
 mod verify;
 
@@ -31,7 +33,9 @@ pub use backend_config::{Attribute, AttributeError, Attributes};
 pub use builder::{Closure, ModuleBuilder, ValueId};
 pub use collective::{Collective, CollectiveKind};
 pub use devices::{DeviceError, check_devices};
-pub use edit::{OUTFEED_SINK, find_feed, force_trip_counts, isolate_instructions, remove_feeds};
+pub use edit::{
+    OUTFEED_SINK, bind_parameters, edit_custom_calls, find_feed, force_trip_counts, isolate_instructions, remove_feeds,
+};
 pub use element_type::{ElementKind, ElementType, FloatFormat, SpecialValues};
 pub use elided::{FillError, fill_elided_constants, has_elided_constants};
 pub use infer::{ShapeError, infer_shape};
@@ -41,6 +45,6 @@ pub use module::{
 };
 pub use op::{BinaryOp, Op, UnaryOp};
 pub use proto::{ProtoError, Snapshot, is_proto, parse_proto, parse_unoptimized_snapshot};
-pub use shape::{ArrayShape, Dims, Shape};
+pub use shape::{ArrayShape, Dims, Label, Shape};
 pub use text::{ParseError, ParseErrorKind, display_array, parse_text};
 pub use verify::{VerifyError, verify};

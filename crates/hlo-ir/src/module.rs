@@ -176,11 +176,21 @@ pub struct ModuleConfig {
     pub num_partitions: usize,
     /// Whether the user says that the SPMD partitioner has run, whatever shardings remain.
     pub is_partitioned: bool,
+    /// The name of each array of the result, if the front end has names. HLO's text and protos have no place for them.
+    pub result_names: Vec<Option<String>>,
 }
 
 impl ModuleConfig {
     pub fn named(name: &str) -> Self {
-        Self { name: name.to_owned(), aliases: Vec::new(), replica_count: 1, num_partitions: 1, is_partitioned: false }
+        let (aliases, result_names) = Default::default();
+        Self {
+            name: name.to_owned(),
+            aliases,
+            replica_count: 1,
+            num_partitions: 1,
+            is_partitioned: false,
+            result_names,
+        }
     }
 
     pub fn device_count(&self) -> usize {

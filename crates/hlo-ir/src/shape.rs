@@ -1,6 +1,7 @@
 //! The shapes of values: arrays, tuples and tokens.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -19,13 +20,30 @@ pub struct ArrayShape {
     dims: Dims,
     /// `None` is row-major, so that equal shapes compare equal however they were written.
     minor_to_major: Option<Arc<Dims>>,
+    label: Label<Option<Arc<String>>>,
+}
+
+/// A name for people, which is ignored when its owner is compared or hashed.
+#[derive(Clone, Debug, Default)]
+pub struct Label<T>(pub T);
+
+impl<T> PartialEq for Label<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl<T> Eq for Label<T> {}
+
+impl<T> Hash for Label<T> {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }
 
 #[warn(missing_docs)]
 impl ArrayShape {
     /// A row-major shape.
     pub fn new(element_type: ElementType, dims: &[usize]) -> Self {
-        Self { element_type, dims: Dims::from_slice(dims), minor_to_major: None }
+        Self { element_type, dims: Dims::from_slice(dims), minor_to_major: None, label: Label(None) }
     }
 
     /// A shape of rank 0.
@@ -39,6 +57,18 @@ impl ArrayShape {
         let row_major = minor_to_major.iter().copied().eq((0..self.rank()).rev());
         self.minor_to_major = (!row_major).then(|| Arc::new(Dims::from_slice(minor_to_major)));
         self
+    }
+
+    /// Attaches the name of a parameter or a result. The released errors about arguments cannot gain a field, so the
+    /// shape that they expect carries the name into their messages.
+    #[doc(hidden)]
+    pub fn with_label(self, label: Option<&str>) -> Self {
+        Self { label: Label(label.map(|label| Arc::new(label.to_owned()))), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn label(&self) -> Option<&str> {
+        self.label.0.as_deref().map(String::as_str)
     }
 
     /// A row-major shape with the same dimensions.

@@ -208,12 +208,17 @@ impl<S: MemorySource> Allocator<S> {
         drop(pool);
         drop(evicted);
     }
+
+    /// Frees all idle memory, and from now on every block that comes back.
+    pub fn close(&self) {
+        lock(&self.pool).is_closed = true;
+        self.trim();
+    }
 }
 
 impl<S: MemorySource> Drop for Allocator<S> {
     fn drop(&mut self) {
-        lock(&self.pool).is_closed = true;
-        self.trim();
+        self.close();
     }
 }
 

@@ -118,7 +118,7 @@ fn argument_names(symbols: &Symbols, main: &Operation) -> Result<Vec<Option<Stri
     let name_in = |function: &Operation, position: usize| {
         let written = function.of_port("arg_attrs", position, "jax.arg_info").and_then(Attribute::string);
         let location = *function.regions.first()?.argument_locations.get(position)?;
-        let name = written.map_or_else(|| symbols.locations.origin(location).op_name, |name| name);
+        let name: &str = written.map(|name| &**name).unwrap_or_else(|| symbols.locations.origin(location).op_name);
         (1..=MAX_NAME_BYTES).contains(&name.len()).then(|| name.to_owned())
     };
     let body = main.region(0)?;

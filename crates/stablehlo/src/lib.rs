@@ -78,14 +78,14 @@ impl Program {
         &self.interface.name
     }
 
+    /// The number of replicas, and that of partitions.
+    pub fn device_counts(&self) -> Result<[usize; 2]> {
+        convert::config(&self.symbols.module, self.name()).map(|config| [config.replica_count, config.num_partitions])
+    }
+
     /// The arrays that it takes. An export takes every leaf of its function's arguments, even one that it does not use.
     pub fn parameters(&self) -> &[Parameter] {
         &self.interface.parameters
-    }
-
-    /// The name of each array that it returns, such as `result['loss']`.
-    pub fn result_names(&self) -> &[Option<String>] {
-        &self.interface.result_names
     }
 
     /// The dimension variables, in the order in which the parameters first use them. There are none if all is static.
@@ -96,7 +96,7 @@ impl Program {
     }
 
     /// The shapes of the parameters, given a value for each variable.
-    pub fn parameter_shapes(&self, sizes: &[(&str, usize)]) -> Result<Vec<ArrayShape>> {
+    fn parameter_shapes(&self, sizes: &[(&str, usize)]) -> Result<Vec<ArrayShape>> {
         let values: FxHashMap<_, _> = sizes.iter().copied().collect();
         let variables = self.variables();
         if sizes.len() != variables.len() || !variables.iter().all(|name| values.contains_key(name.as_str())) {

@@ -62,7 +62,7 @@ fn locations_become_metadata_and_names() {
         let (program, module) = (read(file), module(file));
         let names: Vec<_> = program.parameters().iter().map(|parameter| parameter.name().unwrap()).collect();
         assert_eq!(names, ["x", "m", "i"], "{file}");
-        assert_eq!(program.result_names(), [Some("result['sum']".to_owned()), None, None, None, None], "{file}");
+        assert_eq!(module.result_names(), [Some("result['sum']".to_owned()), None, None, None, None], "{file}");
         let sum = module.entry().instructions().iter().find(|found| found.op.name() == "add").unwrap();
         let metadata = &sum.annotations.as_ref().unwrap().metadata;
         assert_eq!((&*metadata.op_name, &*metadata.source_file, metadata.source_line), ("jit(f)/add", "model.py", 7));
@@ -94,8 +94,7 @@ fn a_custom_call_keeps_typed_attributes_and_layouts() {
 fn binary_constants_are_not_copied() {
     for (file, shape) in [("resource.mlirbc", "s32[4]"), ("ops.mlirbc", "f32[4]"), ("ops.1.25.0.vhlo", "f32[4]")] {
         let input = bytes(file);
-        let module =
-            Program::read(input.clone()).unwrap().specialize(&read(file).parameter_shapes(&[]).unwrap()).unwrap();
+        let module = Program::read(input.clone()).unwrap().specialize_sizes(&[]).unwrap();
         let data = instructions(&module).find_map(|found| match &found.op {
             Op::Constant(literal) if literal.shape().to_string() == shape => Some(literal.bytes()),
             _ => None,
@@ -136,7 +135,7 @@ fn an_export_takes_every_leaf_of_its_arguments() {
         "scale: f32[]",
     ];
     assert_eq!(described.collect::<Vec<_>>(), expected);
-    let results: Vec<_> = program.result_names().iter().flatten().collect();
+    let results: Vec<_> = module("step.export").result_names().into_iter().flatten().collect();
     assert_eq!(results, ["result['parts'][0]", "result['parts'][1]", "result['y']"]);
     let module = module("step.export");
     assert_eq!(module.entry().parameters().len(), 5);

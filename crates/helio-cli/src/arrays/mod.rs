@@ -7,78 +7,84 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use helio::{ArrayShape, Buffer, ElementType};
+use anyhow::{Context, Result, bail};
+use helio::{ArrayShape, Buffer, ElementType, Parameter, Parameters, Wanted};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-/// The arrays of all the files, in order, which must match the parameters.
-pub(crate) fn read(paths: &[PathBuf], parameters: &[ArrayShape]) -> Result<Vec<Buffer>> {
-    let mut arguments = Arguments { parameters, read: Vec::new() };
-    for path in paths {
-        read_file(path, &mut arguments).with_context(|| path.display().to_string())?;
-    }
-    let count = arguments.read.len();
-    if let Some(missing) = parameters.get(count) {
-        bail!(
-            "parameter {count} ({missing}) has no argument: the module takes {} arrays, and got {count}",
-            parameters.len()
-        );
-    }
-    Ok(arguments.read)
+/// An array from a file. NumPy stores the types that it lacks as plain bytes, so only the parameter tells its type.
+struct Stored {
+    /// The types that it may have. There are none if Helio has no such type.
+    element_types: Vec<ElementType>,
+    type_name: String,
+    dims: Vec<usize>,
+    /// The row-major, little-endian elements, if there is a type.
+    contents: Option<Buffer>,
 }
 
-struct Arguments<'a> {
-    parameters: &'a [ArrayShape],
-    read: Vec<Buffer>,
-}
+impl Stored {
+    fn misfit(&self, parameter: &Parameter) -> Option<String> {
+        let fits = self.element_types.contains(&parameter.element_type) && parameter.admits_dims(&self.dims);
+        (!fits).then(|| format!("{}{:?}", self.type_name.escape_debug(), self.dims).replace(' ', ""))
+    }
 
-impl Arguments<'_> {
-    /// Reads the argument of the next parameter.
-    fn push(&mut self, read: impl FnOnce(&ArrayShape) -> Result<Buffer>) -> Result<()> {
-        let position = self.read.len();
-        let shape = self.parameters.get(position);
-        let shape = shape.with_context(|| format!("too many arrays: there is no parameter {position}"))?;
-        let mut buffer = read(shape).with_context(|| format!("parameter {position} is {shape}"))?;
+    fn into_buffer(self, element_type: ElementType) -> Result<Buffer> {
+        let mut buffer =
+            self.contents.context("an array has no type")?.with_shape(ArrayShape::new(element_type, &self.dims))?;
         // Compiled code relies on the spare bits of a narrow type being zero.
-        match shape.element_type() {
+        match element_type {
             ElementType::Pred => buffer.as_bytes_mut().iter_mut().for_each(|byte| *byte = (*byte != 0).into()),
             narrow if narrow.bits() < 8 => {
                 buffer.as_bytes_mut().iter_mut().for_each(|byte| *byte &= (1 << narrow.bits()) - 1)
             }
             _ => {}
         }
-        self.read.push(buffer);
-        Ok(())
+        Ok(buffer)
     }
 }
 
-fn read_file(path: &Path, arguments: &mut Arguments) -> Result<()> {
+/// Returns the array that the files have for each parameter. Arrays go by name, or as `arr_N` by position. The positions
+/// of a file continue from those of the files before it, and an `.npy` file is one such array.
+pub(crate) fn read(paths: &[PathBuf], parameters: &Parameters, wanted: Wanted) -> Result<Vec<Option<Buffer>>> {
+    let (mut arrays, mut next_position) = (Vec::new(), 0usize);
+    for path in paths {
+        let first_position = next_position;
+        for (mut name, array) in read_file(path).with_context(|| path.display().to_string())? {
+            if let Some(position) = name.strip_prefix("arr_").and_then(|number| number.parse::<u32>().ok()) {
+                let position = first_position + position as usize;
+                (name, next_position) = (format!("arr_{position}"), next_position.max(position + 1));
+            }
+            arrays.push((name, array));
+        }
+    }
+    let placed = parameters.place(arrays, wanted, |parameter, array| array.misfit(parameter));
+    let files = || paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(", ");
+    let buffer =
+        |(array, parameter): (Option<Stored>, &Parameter)| array.map(|it| it.into_buffer(parameter.element_type));
+    placed.with_context(files)?.into_iter().zip(&parameters.0).map(|pair| buffer(pair).transpose()).collect()
+}
+
+fn read_file(path: &Path) -> Result<Vec<(String, Stored)>> {
     let mut file = BufReader::new(File::open(path)?);
     match file.fill_buf()? {
-        start if start.starts_with(npy::MAGIC) => arguments.push(|shape| npy::read(file, shape)),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => read_npz(file, arguments),
-        [_, _, _, _, _, _, _, _, b'{', ..] => safetensors::read(&std::fs::read(path)?, arguments),
+        start if start.starts_with(npy::MAGIC) => Ok(vec![("arr_0".to_owned(), npy::read(file)?)]),
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => read_npz(file),
+        [_, _, _, _, _, _, _, _, b'{', ..] => safetensors::read(&std::fs::read(path)?),
         _ => bail!("this is not an .npz, .npy or safetensors file"),
     }
 }
 
-fn read_npz(file: impl Read + Seek, arguments: &mut Arguments) -> Result<()> {
+fn read_npz(file: impl Read + Seek) -> Result<Vec<(String, Stored)>> {
     let mut archive = ZipArchive::new(file)?;
-    for position in 0..archive.len() {
-        let entry = archive.index_for_name(&format!("arr_{position}.npy")).with_context(|| misnamed(position))?;
-        arguments.push(|shape| npy::read(archive.by_index(entry)?, shape))?;
-    }
-    Ok(())
-}
-
-fn misnamed(position: usize) -> String {
-    format!("there is no arr_{position}: the arrays must be named arr_0, arr_1, ... in the order of the parameters")
-}
-
-fn check_shape(matches_type: bool, type_name: &str, dims: &[usize], expected: &ArrayShape) -> Result<()> {
-    ensure!(matches_type && dims == expected.dims(), "its array has type {type_name} and shape {dims:?}");
-    Ok(())
+    let count = archive.len();
+    let member = |index| {
+        let member = archive.by_index(index)?;
+        let name = member.name()?.into_owned();
+        let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
+        let array = npy::read(member).with_context(|| name.escape_debug().to_string())?;
+        Ok((name, array))
+    };
+    (0..count).map(member).collect()
 }
 
 pub(crate) fn write_npz(file: impl Write, arrays: &[Buffer]) -> Result<()> {

@@ -5,6 +5,8 @@ use std::io::{Read, Write};
 use anyhow::{Context, Result, ensure};
 use helio::{ArrayShape, Buffer, ElementKind, ElementType};
 
+use super::Stored;
+
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
 /// NumPy's code for the type, without the byte order. A type that NumPy lacks is void.
@@ -40,24 +42,29 @@ impl<'a> Header<'a> {
     }
 }
 
-pub(super) fn read(mut file: impl Read, shape: &ArrayShape) -> Result<Buffer> {
+pub(super) fn read(mut file: impl Read) -> Result<Stored> {
     let (mut start, mut length) = ([0; 8], [0; 4]);
-    file.read_exact(&mut start).context("its array has no header")?;
-    ensure!(start.starts_with(MAGIC), "its array is not in NumPy's format");
-    file.read_exact(&mut length[..if start[6] == 1 { 2 } else { 4 }]).context("its array has no header")?;
+    file.read_exact(&mut start).context("the array has no header")?;
+    ensure!(start.starts_with(MAGIC), "the array is not in NumPy's format");
+    file.read_exact(&mut length[..if start[6] == 1 { 2 } else { 4 }]).context("the array has no header")?;
     let mut text = String::new();
     file.by_ref().take(u32::from_le_bytes(length).min(1 << 20).into()).read_to_string(&mut text)?;
-    let header = Header::parse(&text).context("its array has a damaged header, or a structured type")?;
+    let header = Header::parse(&text).context("the array has a damaged header, or a structured type")?;
 
-    let (element_type, code) = (shape.element_type(), header.descr.trim_start_matches(['<', '>', '|', '=']));
-    let matches_type = code == type_code(element_type) || (code == "f1" && element_type == ElementType::F8E5M2);
-    let native = ElementType::all().find(|&candidate| type_code(candidate) == code && !code.starts_with('V'));
-    super::check_shape(matches_type, native.map_or(header.descr, |native| native.name()), &header.dims, shape)?;
+    let code = header.descr.trim_start_matches(['<', '>', '|', '=']);
+    let has_code =
+        |&candidate: &ElementType| code == type_code(candidate) || (code == "f1" && candidate == ElementType::F8E5M2);
+    let element_types: Vec<_> = ElementType::all().filter(has_code).collect();
+    let type_name = element_types.first().filter(|_| !code.starts_with('V')).map_or(header.descr, |known| known.name());
+    let contents = element_types.first().map(|&element_type| read_elements(file, &header, element_type)).transpose()?;
+    Ok(Stored { type_name: type_name.to_owned(), element_types, dims: header.dims, contents })
+}
 
-    let mut buffer = Buffer::zeroed(shape.clone())?;
-    file.read_exact(buffer.as_bytes_mut()).context("its array is cut short")?;
+fn read_elements(mut file: impl Read, header: &Header, element_type: ElementType) -> Result<Buffer> {
+    let mut buffer = Buffer::zeroed(ArrayShape::new(element_type, &header.dims))?;
+    file.read_exact(buffer.as_bytes_mut()).context("the array is cut short")?;
     // Reaching the end also makes an archive check its checksum.
-    ensure!(file.read(&mut [0]).context("its array is damaged")? == 0, "its array is followed by other data");
+    ensure!(file.read(&mut [0]).context("the array is damaged")? == 0, "the array is followed by other data");
     if header.descr.starts_with('>') {
         buffer.as_bytes_mut().chunks_exact_mut(element_type.real_type().size_bytes()).for_each(<[u8]>::reverse);
     }

@@ -1,21 +1,25 @@
-//! Arguments from a safetensors file.
+//! The arrays of a safetensors file.
 
-use anyhow::{Context, Result};
-use helio::Buffer;
+use anyhow::Result;
+use helio::{Buffer, BufferError};
 use safetensors::SafeTensors;
 
-use super::{Arguments, check_shape, misnamed};
+use super::Stored;
 
-pub(super) fn read(bytes: &[u8], arguments: &mut Arguments) -> Result<()> {
-    let tensors = SafeTensors::deserialize(bytes)?;
-    for position in 0..tensors.len() {
-        let tensor = tensors.tensor(&format!("arr_{position}")).ok().with_context(|| misnamed(position))?;
-        arguments.push(|shape| {
-            let buffer = Buffer::try_from(&tensor)?;
-            let matches_type = buffer.shape().element_type() == shape.element_type();
-            check_shape(matches_type, &tensor.dtype().to_string(), tensor.shape(), shape)?;
-            Ok(buffer)
-        })?;
+pub(super) fn read(bytes: &[u8]) -> Result<Vec<(String, Stored)>> {
+    let mut tensors = SafeTensors::deserialize(bytes)?.tensors();
+    // The library's order varies between runs, and errors should not.
+    tensors.sort_by(|a, b| a.0.cmp(&b.0));
+    let mut arrays = Vec::new();
+    for (name, tensor) in tensors {
+        let contents = match Buffer::try_from(&tensor) {
+            Err(BufferError::NoCounterpart { .. }) => None,
+            copied => Some(copied?),
+        };
+        let element_type = contents.as_ref().map(|buffer| buffer.shape().element_type());
+        let type_name = element_type.map_or_else(|| tensor.dtype().to_string(), |known| known.to_string());
+        let (element_types, dims) = (element_type.into_iter().collect(), tensor.shape().to_vec());
+        arrays.push((name, Stored { element_types, type_name, dims, contents }));
     }
-    Ok(())
+    Ok(arrays)
 }

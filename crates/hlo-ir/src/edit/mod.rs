@@ -3,14 +3,32 @@
 mod barriers;
 pub(crate) mod feeds;
 mod loops;
+mod parameters;
 
 use std::sync::Arc;
 
 pub use barriers::isolate_instructions;
 pub use feeds::{OUTFEED_SINK, find_feed, remove_feeds};
 pub use loops::force_trip_counts;
+pub use parameters::bind_parameters;
 
-use crate::{Computation, ComputationId, InstrId, Instruction, Literal, Module, Op, Shape};
+use crate::{Computation, ComputationId, CustomCall, InstrId, Instruction, Literal, Metadata, Module, Op, Shape};
+
+/// Lets `edit` change each custom call that has annotations, and its metadata. The module need not be verified.
+pub fn edit_custom_calls(module: Module, mut edit: impl FnMut(&mut CustomCall, &mut Metadata)) -> Module {
+    let (config, computations, entry) = module.into_parts();
+    let edited = computations.into_iter().map(|computation| {
+        let (name, root) = (computation.name().clone(), computation.root());
+        let mut instructions = computation.into_instructions();
+        for instruction in &mut instructions {
+            if let (Op::CustomCall(call), Some(annotations)) = (&mut instruction.op, &mut instruction.annotations) {
+                edit(call, &mut Arc::make_mut(annotations).metadata);
+            }
+        }
+        Computation::new(name, instructions, root)
+    });
+    Module::new(config, edited.collect(), entry)
+}
 
 /// A computation being written.
 struct Builder {

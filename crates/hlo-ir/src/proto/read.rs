@@ -14,6 +14,7 @@ use crate::limits::{MAX_INSTRUCTIONS, MAX_NESTING};
 use crate::names::sanitized;
 use crate::order::{Cycle, sort_computations, sort_instructions};
 use crate::spelling::TILED_BITCAST;
+use crate::stack_frames::StackFrames;
 use crate::text::shardy_shardings;
 use crate::{
     Alias, Annotations, Computation, ComputationId, InstrId, Instruction, Literal, Metadata, Module, ModuleConfig, Op,
@@ -62,9 +63,17 @@ pub fn parse_proto(bytes: Bytes) -> Result<Snapshot, ProtoError> {
         [config.replica_count, config.num_partitions] =
             [replica_count, partition_count].map(|count| count.max(1) as usize);
     }
-    let written_order = 0..computations.len();
+    let (written_order, frames) = (0..computations.len(), stack_frames(module.stack_frame_index.unwrap_or_default()));
     let (module, _) = sort_computations(config, computations, written_order, entry).map_err(cycle)?;
-    Ok(Snapshot { module, arguments })
+    Ok(Snapshot { module: frames.locate_custom_calls(module), arguments })
+}
+
+fn stack_frames(wire::StackFrameIndex { file_names, locations, frames }: wire::StackFrameIndex) -> StackFrames {
+    StackFrames {
+        file_names: file_names.iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect(),
+        locations: locations.iter().map(|location| (location.file_name_id, location.line)).collect(),
+        frames: frames.iter().map(|frame| frame.location_id).collect(),
+    }
 }
 
 /// The first field of all three messages is either the next message or, in the module, a name. Only the tags of a

@@ -58,6 +58,7 @@ impl Module {
             entry_id: self.entry_id().index() as u64 + 1,
             aliases: Some(wire::Aliases { entries: aliases.collect() }),
             device_assignment: None,
+            stack_frame_index: None,
             payloads: Vec::new(),
         };
         module.encode_to_vec()

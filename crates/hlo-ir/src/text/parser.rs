@@ -12,6 +12,7 @@ use crate::infer::{check_limits, infer_with_layouts};
 use crate::limits::MAX_INSTRUCTIONS;
 use crate::order::{Cycle, sort_computations, sort_instructions};
 use crate::spelling::{TILED_BITCAST, is_unsupported_opcode};
+use crate::stack_frames::StackFrames;
 use crate::{
     Annotations, ArrayShape, Computation, ComputationId, Dims, InstrId, Instruction, Module, ModuleConfig, Op,
     Operands, Order, Shape, ShapeError,
@@ -38,9 +39,9 @@ pub fn parse_text(text: &str) -> Result<Module> {
     }
     let (config, promises_entry) = header(&mut cursor)?;
     let mut parser = Parser::default();
-    let (mut entry, mut last) = (None, None);
+    let (mut entry, mut last, mut frames) = (None, None, StackFrames::default());
     while !cursor.rest().is_empty() {
-        if skip_stack_frame_table(&mut cursor)? {
+        if stack_frame_table(&mut cursor, &mut frames)? {
             continue;
         }
         let computation_start = cursor;
@@ -53,7 +54,7 @@ pub fn parse_text(text: &str) -> Result<Module> {
     }
     // In a file that was cut short between computations, the last one is not the entry.
     let entry = entry.or(last.filter(|_| !promises_entry)).ok_or_else(|| cursor.expected("an ENTRY computation"))?;
-    parser.finish(config, entry, start)
+    Ok(frames.locate_custom_calls(parser.finish(config, entry, start)?))
 }
 
 fn is_mlir(mut cursor: Cursor) -> bool {
@@ -93,16 +94,27 @@ fn trailing_attributes<'a>(cursor: &mut Cursor<'a>) -> Result<Attributes<'a>> {
     Ok(found)
 }
 
-fn skip_stack_frame_table(cursor: &mut Cursor) -> Result<bool> {
+/// Reads one of the tables of source locations, if one starts here. Its rows are numbered in order.
+fn stack_frame_table(cursor: &mut Cursor, frames: &mut StackFrames) -> Result<bool> {
     let mut ahead = *cursor;
-    let is_table =
-        ["FileNames", "FunctionNames", "FileLocations", "StackFrames"].iter().any(|name| ahead.eat_keyword(name));
-    if !is_table || matches!(ahead.peek(), b'{' | b'(') {
-        return Ok(false);
-    }
+    let table =
+        ["FileNames", "FunctionNames", "FileLocations", "StackFrames"].into_iter().find(|name| ahead.eat_keyword(name));
+    let Some(table) = table.filter(|_| !matches!(ahead.peek(), b'{' | b'(')) else { return Ok(false) };
     while ahead.peek().is_ascii_digit() {
         ahead.unsigned::<u64>()?;
-        ahead.raw_value()?;
+        let mut start = ahead;
+        let row = ahead.raw_value()?;
+        // A location never changes a module's meaning, so one that cannot be read is left unknown.
+        let field = |key: &str| {
+            let mut pairs = row.trim_matches(['{', '}']).split_whitespace().filter_map(|pair| pair.split_once('='));
+            pairs.find(|pair| pair.0 == key).and_then(|pair| pair.1.parse().ok()).unwrap_or(0)
+        };
+        match table {
+            "FileNames" => frames.file_names.push(start.description().unwrap_or_default()),
+            "FileLocations" => frames.locations.push((field("file_name_id"), field("line"))),
+            "StackFrames" => frames.frames.push(field("file_location_id")),
+            _ => {}
+        }
     }
     *cursor = ahead;
     Ok(true)

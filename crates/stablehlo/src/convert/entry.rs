@@ -64,11 +64,12 @@ pub(crate) fn convert(
 
     let mut module = converter.builder.into_module(config(&symbols.module, &interface.name)?, &results)?;
     module.config_mut().aliases = aliases(&module, symbols, &numbers, results.len())?;
+    module.config_mut().result_names.clone_from(&interface.result_names);
     hlo_ir::verify(&module).map_err(Error::invalid)?;
     Ok(module)
 }
 
-fn config(module: &Operation, name: &str) -> Result<ModuleConfig> {
+pub(crate) fn config(module: &Operation, name: &str) -> Result<ModuleConfig> {
     let count = |name| Ok::<_, Error>(module.optional(name, "a count", Attribute::index)?.unwrap_or(1));
     let (replica_count, num_partitions) = (count("mhlo.num_replicas")?, count("mhlo.num_partitions")?);
     Ok(ModuleConfig { replica_count, num_partitions, ..ModuleConfig::named(name) })

@@ -31,7 +31,7 @@ use hlo_ir::{Annotations, ArrayShape, Dims, ElementType, Literal, Metadata, Modu
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-pub(crate) use self::entry::convert;
+pub(crate) use self::entry::{config, convert};
 use crate::error::{Error, Result, bail, ensure};
 use crate::ir::{LocationId, Operation, Region, Type};
 use crate::limits::{Budget, MAX_CALL_DEPTH};
