@@ -47,6 +47,24 @@ def ragged(x: jax.Array, start: jax.Array) -> tuple[jax.Array, ...]:
     return window, looped, jnp.pad(on_cpu[0], (n, 0)), jax.lax.top_k(flat, n)[0], jnp.cumsum(x[0]), x[jnp.array([1])]
 
 
+def dense(params: dict[str, Any], x: jax.Array) -> dict[str, jax.Array]:
+    y = x @ params["layer"]["w"] + params["layer"]["bias"]
+    return {"y": y, "total": y.sum()}
+
+
+def checked(x: jax.Array) -> jax.Array:
+    """Has a callback that returns nothing, and one that returns a value if `x[0]` is negative."""
+    jax.debug.callback(print, x + 1)
+    return jax.lax.cond(x[0] < 0, lambda: jax.pure_callback(abs, x, x), lambda: x * 2)
+
+
+def write_callbacks() -> None:
+    lowered = jax.jit(checked).lower(jax.ShapeDtypeStruct((2,), "float32"))
+    Path("callbacks.mlir").write_text(lowered.as_text(debug_info=True))
+    Path("callbacks.hlo").write_text(lowered.as_text("hlo", debug_info=True))
+    Path("callbacks.pb").write_bytes(lowered.compiler_ir("hlo").as_serialized_hlo_module_proto())
+
+
 def main() -> None:
     os.chdir(DATA)
     # The files should not hold the paths of the machine that made them.
@@ -62,6 +80,10 @@ def main() -> None:
     Path("step.export").write_bytes(exported(params, jax.random.key(0), x, scale=scalar).serialize())
     exported = jax.export.export(jax.jit(ragged), platforms=["cuda", "cpu"])
     Path("ragged.export").write_bytes(exported(array(jax.export.symbolic_shape("2*b, n", constraints=["b*n >= n"]), "float32"), array((), "int32")).serialize())
+    layer = {"layer": {"w": array((4, 256), "float32"), "bias": array((256,), "float32")}}
+    batch = array(jax.export.symbolic_shape("b, 4"), "float32")
+    Path("dense.export").write_bytes(jax.export.export(jax.jit(dense))(layer, batch).serialize())
+    write_callbacks()
 
 
 if __name__ == "__main__":

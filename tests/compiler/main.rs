@@ -1,6 +1,7 @@
 //! The compilers, judged by the interpreter, by XLA's answers and by arithmetic.
 
 mod builder;
+mod callbacks;
 mod cluster;
 mod collectives;
 mod combiners;
@@ -14,7 +15,9 @@ mod gpu;
 mod intrinsics;
 mod large_modules;
 mod machine_code;
+mod many_shapes;
 mod math;
+mod names;
 mod ops;
 mod partial_updates;
 mod profiling;

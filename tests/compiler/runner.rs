@@ -115,7 +115,7 @@ fn each_device_gets_its_row_in_every_repeat() {
         assert_eq!(result.as_slice::<i32>().unwrap(), [2, 4, 6, 8, 10, 12]);
         assert_eq!(*repeats.lock().unwrap(), [0, 1, 2]);
         let error = program.run(stacked(&[2, 3]), &options).unwrap_err();
-        assert_eq!(error.to_string(), "parameter 0 is s32[3,2], but its argument is s32[2,3]");
+        assert_eq!(error.to_string(), "parameter 0 (x) is s32[3,2], but its argument is s32[2,3]");
     }
 }
 

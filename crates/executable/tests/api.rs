@@ -89,7 +89,7 @@ fn a_signature_flattens_tuples_and_checks_arguments() {
     assert_eq!(signature.parameters(), [b.clone(), a.clone()]);
     assert_eq!((signature.aliased_parameter(0), signature.aliased_parameter(1)), (None, Some(1)));
     let error = signature.check_arguments([&b, &b].into_iter()).unwrap_err();
-    assert_eq!(error.to_string(), "parameter 1 is f32[2], but its argument is s32[]");
+    assert_eq!(error.to_string(), "parameter 1 (p[2][0]) is f32[2], but its argument is s32[]");
     assert!(Signature::new(&[a], &[b], &[(0, 0)]).is_err());
 }
 

@@ -66,6 +66,7 @@ fn reads_each_form_of_arguments() {
     for file in [
         npy("<i2", "False", "2, 2", &ELEMENTS),
         npz("arr_0.npy", &npy(">i2", "True", "2, 2", &[0, 1, 0, 3, 0, 2, 0, 4])),
+        npz("x.npy", &npy("<i2", "False", "2, 2", &ELEMENTS)),
         [&(header.len() as u64).to_le_bytes()[..], header, &ELEMENTS].concat(),
     ] {
         Folder::with(&[("x", &file)]).helio("run m.hlo --inputs x --num-repeats=2", 0, NEGATED);
@@ -89,17 +90,17 @@ fn wrong_arguments_name_the_parameter_and_leave_no_file() {
     let right = npy("<i2", "False", "2, 2", &ELEMENTS);
     let empty = ZipWriter::new(Cursor::new(Vec::new())).finish().unwrap().into_inner();
     for (file, expected) in [
-        (npy("<u2", "False", "2, 2", &ELEMENTS), "parameter 0 is s16[2,2]: its array has type u16 and shape [2, 2]"),
-        (npy("<i2", "False", "4,", &ELEMENTS), "parameter 0 is s16[2,2]: its array has type s16 and shape [4]"),
-        (npy("<i2", "False", "2, 2", &ELEMENTS[1..]), "parameter 0 is s16[2,2]: its array is cut short"),
-        (npz("x.npy", &right), "there is no arr_0"),
-        (empty, "parameter 0 (s16[2,2]) has no argument"),
+        (npy("<u2", "False", "2, 2", &ELEMENTS), "parameter 0 (x) is s16[2,2], but its array is u16[2,2]"),
+        (npy("<i2", "False", "4,", &ELEMENTS), "parameter 0 (x) is s16[2,2], but its array is s16[4]"),
+        (npy("<i2", "False", "2, 2", &ELEMENTS[1..]), "cut short"),
+        (npz("z.npy", &right), "missing: parameter 0 (x), s16[2,2]\n  left over: z"),
+        (empty, "missing: parameter 0 (x), s16[2,2]"),
     ] {
         let folder = Folder::with(&[("x", &file)]);
         folder.helio("run m.hlo --inputs=x --outputs=out.npz --report=report.json", 1, expected);
         assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 2);
     }
-    Folder::with(&[("x", &right)]).helio("run m.hlo --inputs=x --inputs=x", 1, "there is no parameter 1");
+    Folder::with(&[("x", &right)]).helio("run m.hlo --inputs=x --inputs=x", 1, "left over: arr_1");
 }
 
 #[test]
@@ -168,7 +169,7 @@ fn each_mode_makes_its_arguments_for_each_device() {
     let module = b"e { p = pred[] parameter(0)  c = c64[] parameter(1)  r = tuple(p, c) }";
     let folder = Folder::with(&[("d.hlo", module)]);
     let run = |flags: &str, expected| folder.helio(&format!("run d.hlo --num_replicas=2 {flags}"), 0, expected);
-    let by_id = "result 0: pred[2] {true, false}\n  result 1: c64[2] {(0.0, 0.0), (1.0, 0.0)}";
+    let by_id = "result 0: pred[2] {true, false}  (p)\n  result 1: c64[2] {(0.0, 0.0), (1.0, 0.0)}";
     run("--hlo_argument_mode=use_device_id_as_input --num_partitions=-1", by_id);
     run("--hlo_argument_mode=uninitialized --output_mode=return_device_0_outputs", "result 1: c64[] {(0.0, 0.0)}");
     assert!(!run("--output_mode=not_return_outputs", "run: ").contains("result"));
@@ -310,4 +311,14 @@ fn what_xla_has_and_helio_lacks_gets_advice() {
         folder.helio(&format!("run m.hlo {flag}"), status, advice);
     }
     folder.helio("compile --gpu_target_config=a100.txtpb", 2, "--gpu_arch");
+}
+
+#[test]
+fn a_callback_warns_at_load_and_prints_or_fails_when_reached() {
+    let module = include_bytes!("../../stablehlo/tests/data/callbacks.mlir");
+    let x = |first: f32| npy("<f4", "False", "2,", &[first.to_le_bytes(), 2f32.to_le_bytes()].concat());
+    let folder = Folder::with(&[("m.mlir", module), ("good", &x(1.0)), ("bad", &x(-1.0))]);
+    let output = folder.helio("run m.mlir --inputs=good", 0, "make_stablehlo_fixtures.py:57: f32[2] {2, 3}");
+    assert_eq!(output.matches("warning: the Python callback at").count(), 2, "{output}");
+    folder.helio("run m.mlir --inputs=bad", 1, "callback at make_stablehlo_fixtures.py:58 was reached");
 }

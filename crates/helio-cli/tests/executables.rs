@@ -333,3 +333,62 @@ fn profiles_that_cannot_be_taken_are_refused_by_name() {
     folder.helio("run m.hlo m.hlo --xspace_dump_to=a.xplane.pb", 2, "one module at a time");
     folder.helio("run m.hlo --xspace_dump_to=missing/a.xplane.pb", 1, "cannot write missing/a.xplane.pb");
 }
+
+/// A safetensors file of `f32` tensors, each filled with one value.
+fn tensors(tensors: &[(&str, &[usize], f32)]) -> Vec<u8> {
+    let (mut header, mut data) = (json!({}), Vec::new());
+    for &(name, dims, value) in tensors {
+        let start = data.len();
+        data.extend(value.to_le_bytes().repeat(dims.iter().product()));
+        header[name] = json!({ "dtype": "F32", "shape": dims, "data_offsets": [start, data.len()] });
+    }
+    let header = header.to_string();
+    [&(header.len() as u64).to_le_bytes()[..], header.as_bytes(), &data].concat()
+}
+
+/// The module takes `params` and `x: f32[b, 4]`. With these weights, each row of `x` adds 2176 to the total.
+fn dense() -> Folder {
+    let folder = Folder::with("");
+    folder.write("m.hlo", include_bytes!("../../stablehlo/tests/data/dense.export"));
+    folder.write("w", tensors(&[("layer.w", &[4, 256], 2.0), ("layer.bias", &[256], 0.5)]));
+    [1, 2, 3].into_iter().for_each(|batch| folder.write(&format!("x{batch}"), tensors(&[("x", &[batch, 4], 1.0)])));
+    folder
+}
+
+#[test]
+fn a_symbolic_module_takes_its_sizes_from_the_arguments() {
+    let folder = dense();
+    folder.helio("run m.hlo --inputs=x2 --inputs=w", 0, "result 0: f32[] {4352.0}  (result['total'])");
+    folder.helio("run m.hlo --weights=w --inputs=x3", 0, "result 0: f32[] {6528.0}");
+    folder.helio("run m.hlo --sizes=b=5", 0, "result 1: f32[5,256]");
+    folder.helio("run m.hlo", 1, "pass --sizes=b=N, or --inputs");
+    folder.helio("run m.hlo --sizes=b=1,2", 1, "only `helio compile` takes several sizes");
+    folder.helio("run m.hlo --sizes=b", 2, "such as b=1,2,4");
+    folder.helio("run m.hlo --inputs=x2", 1, "missing: parameter 1 (params['layer']['w']), f32[4,256]");
+    let description = folder.inspect("m.hlo");
+    assert_eq!(description["parameter_names"], json!(["params['layer']['bias']", "params['layer']['w']", "x"]));
+    assert_eq!(description["parameters"][2], "f32[b,4]");
+}
+
+#[test]
+fn a_bundle_picks_its_entry_by_the_arguments() {
+    let folder = dense();
+    let file = folder.compile("all", "--weights=w --sizes=b=1,3");
+    assert_eq!(folder.compile("again", "--weights=w --sizes=b=1,3 --threads=1"), file);
+    folder.helio("run all --inputs=x1", 0, "result 0: f32[] {2176.0}");
+    folder.helio("run all --inputs=x3", 0, "result 0: f32[] {6528.0}");
+    folder.helio("run all --inputs=x2", 1, "it has b=1,3");
+    folder.helio("run all --sizes=b=3", 0, "result 1: f32[3,256]");
+    folder.helio("run all --weights=w", 1, "--weights cannot change an executable");
+    let description = folder.inspect("all");
+    assert_eq!(
+        (&description["parameters"], &description["entries"][1]["sizes"]),
+        (&json!(["f32[b,4]"]), &json!({ "b": 3 }))
+    );
+    folder.compile("other", "--weights=w --sizes=b=1,2");
+    folder.helio("diff all other", 0, "b=2");
+
+    let failing = "compile --module_file=m.hlo --output_file=none --sizes=b=1,0";
+    folder.helio(failing, 1, "Expected value >= 1");
+    assert!(!folder.0.path().join("none").exists());
+}

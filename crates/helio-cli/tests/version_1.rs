@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use helio::runner::{ArgumentMode, Arguments, DeviceType, Program, RunOptions};
-use helio::{Client, Cluster, Device, ExecuteOptions};
+use helio::{Buffer, Bundle, Client, Cluster, Device, ExecuteOptions};
 use serde_json::Value;
 
 fn stored(name: &str) -> PathBuf {
@@ -88,4 +88,24 @@ fn the_stored_executable_is_profiled_without_debug_information() {
     assert!(
         arguments().filter(|of| of["hlo_op"].is_string()).count() > 3 && arguments().all(|of| of["flops"].is_null())
     );
+}
+
+/// These were compiled from `dense.export` of the crate `stablehlo`, with every weight 2 and every bias 0.5.
+#[test]
+fn the_stored_bundle_keeps_its_names_its_weights_and_its_sizes() {
+    for device in [Device::host(), Device::simulated_gpu()] {
+        let path = stored(&format!("bundle.{}.{ARCH}.helio", device.platform()));
+        // SAFETY: the project's own compiler made these files, and nothing writes to them.
+        let bundle = unsafe { Bundle::from_file(path) }.unwrap();
+        let dispatcher = Client::minimal(device).load_bundle(&bundle).unwrap();
+        assert_eq!(bundle.entries().len(), 2);
+        for (entry, batch) in bundle.entries().zip([1, 3]) {
+            assert_eq!(Vec::from_iter(entry.sizes()), [("b", batch)]);
+            assert_eq!(entry.compiled().unwrap().signature().result_name(0), Some("result['total']"));
+            let x = Buffer::from_vec(&[batch, 4], vec![1.0f32; batch * 4]).unwrap();
+            let results = dispatcher.execute(dispatcher.bind([("x", x)]).unwrap(), &ExecuteOptions::default()).unwrap();
+            assert_eq!(results[0].as_slice::<f32>().unwrap(), [2176.0 * batch as f32]);
+            assert_eq!(results[1].as_slice::<f32>().unwrap(), vec![8.5; batch * 256]);
+        }
+    }
 }

@@ -85,7 +85,6 @@ fn stablehlo_layout(name: &str) -> Option<&'static str> {
             "batch_group_count dimension_numbers feature_group_count lhs_dilation? padding? precision_config? \
              rhs_dilation? window_reversal? window_strides?"
         }
-        "cross-replica-sum" => "replica_groups",
         "dot_general" => "dot_dimension_numbers precision_config? | algorithm? dot_dimension_numbers precision_config?",
         "dynamic_conv" => {
             "batch_group_count dimension_numbers feature_group_count lhs_dilation? precision_config? rhs_dilation? \
@@ -112,6 +111,7 @@ fn shared_layout(name: &str) -> Option<&'static str> {
         "composite" => "composite_attributes? decomposition name version?",
         "concatenate" | "get_dimension_size" | "set_dimension_size" => "dimension",
         "constant" => "value",
+        "cross-replica-sum" => "replica_groups",
         "custom_call" => {
             "api_version? backend_config? call_target_name called_computations? has_side_effect? operand_layouts? \
              output_operand_aliases? result_layouts?"

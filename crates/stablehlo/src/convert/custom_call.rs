@@ -102,6 +102,8 @@ impl<'a> Converter<'a> {
         let written_version =
             op.optional("api_version", "a small integer", |version| version.index()?.try_into().ok())?;
         let (config, api_version) = match op.get("mhlo.backend_config").or_else(|| op.get("backend_config")) {
+            // A portable artifact writes an absent dictionary as an empty one, and every form must give the same module.
+            None if written_version == Some(TYPED_FFI) => ("{}".to_owned(), TYPED_FFI),
             None => (String::new(), written_version.unwrap_or(1)),
             Some(Attribute::String(text)) => (text.to_string(), written_version.unwrap_or(1)),
             Some(dictionary @ Attribute::Dictionary(_)) => (dictionary.to_string(), TYPED_FFI),
