@@ -116,7 +116,7 @@ impl Bundle {
         let (mut blobs, mut entries) = (Blobs::shared(), Vec::new());
         for entry in &self.entries {
             let (message, [parameter_names, result_names]) =
-                (package(entry)?.encode(&mut blobs), write::names(&entry.signature));
+                (package(entry)?.encode(&mut blobs, true), write::names(&entry.signature));
             entries.push(wire::BundleEntry {
                 sizes: entry.sizes.iter().map(|&size| size as u64).collect(),
                 signature: Some(write::signature(&entry.signature)),

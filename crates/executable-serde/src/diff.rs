@@ -17,7 +17,7 @@ pub fn differences(first: &Package, second: &Package) -> Vec<String> {
     lines.compare("module: name", packages.map(|package| package.name().escape_debug().to_string()));
     lines.compare("module: HLO fingerprint", packages.map(Package::hlo_fingerprint));
     lines.compare("module: instructions", packages.map(Package::instruction_count));
-    if lines.0.is_empty() && first.module_proto() != second.module_proto() {
+    if lines.0.is_empty() && first.module_proto().ok() != second.module_proto().ok() {
         lines.0.push("module: only the names, the metadata or the order of instructions differ".into());
     }
     let settings = builds

@@ -12,6 +12,7 @@ mod diff;
 mod error;
 mod kernel_code;
 mod package;
+mod packed;
 mod profile_source;
 mod program;
 mod ptx_code;

@@ -11,6 +11,7 @@ use prost::Message;
 
 use crate::container::{self, Blobs, Data};
 use crate::error::{ReadError, malformed};
+use crate::packed::Packed;
 use crate::profile_source::{Origins, ProfileSource};
 use crate::read::{self, required};
 use crate::{Program, wire, write};
@@ -51,7 +52,7 @@ pub struct Package {
 #[derive(Clone)]
 enum Source {
     Compiled { module: Module, fingerprint: OnceLock<HloFingerprint> },
-    Read { name: String, instruction_count: usize, fingerprint: HloFingerprint, module_proto: Bytes },
+    Read { name: String, instruction_count: usize, fingerprint: HloFingerprint, module_proto: Packed },
 }
 
 impl Package {
@@ -84,6 +85,7 @@ impl Package {
             result_names,
             variables,
             entries,
+            has_deflated_modules,
         } = message;
         if !variables.is_empty() || !entries.is_empty() {
             return Err(ReadError::Bundle);
@@ -104,23 +106,26 @@ impl Package {
         }
         let digest = |bytes: Vec<u8>| bytes.try_into().map_err(|_| malformed("a fingerprint has the wrong length"));
         let source = required(source, "source")?;
+        let packed = |blob| data.blob(blob).map(|bytes| Packed { bytes, is_deflated: has_deflated_modules });
         let source = Source::Read {
             name: source.name,
             instruction_count: source.instruction_count as usize,
             fingerprint: HloFingerprint::from_bytes(digest(source.fingerprint)?),
-            module_proto: data.blob(required(source.module, "module")?)?,
+            module_proto: packed(required(source.module, "module")?)?,
         };
-        let origins = debug_info.map(|blob| data.blob(blob)).transpose()?.map(Origins::Stored);
+        let origins = debug_info.map(packed).transpose()?.map(Origins::Stored);
         Ok(Self { build, source, origins, fingerprint: ExecutableFingerprint::from_bytes(digest(fingerprint)?).into() })
     }
 
     pub fn write(&self, writer: impl Write) -> io::Result<()> {
         let mut blobs = Blobs::default();
-        container::write(&self.encode(&mut blobs), &blobs, writer)
+        container::write(&self.encode(&mut blobs, false), &blobs, writer)
     }
 
     /// Returns the message, and adds what it refers to to `blobs`.
-    pub(crate) fn encode(&self, blobs: &mut Blobs) -> Vec<u8> {
+    pub(crate) fn encode(&self, blobs: &mut Blobs, deflates: bool) -> Vec<u8> {
+        let input = self.packed_input();
+        let has_deflated_modules = deflates || input.is_deflated;
         let (program, thunk_names) = write::program(&self.build, blobs);
         let [parameter_names, result_names] = write::names(&self.build.signature);
         let setting = |(name, value): &(String, String)| wire::Setting { name: name.clone(), value: value.clone() };
@@ -131,16 +136,21 @@ impl Package {
                 name: self.name().to_owned(),
                 instruction_count: self.instruction_count() as u64,
                 fingerprint: self.hlo_fingerprint().as_bytes().into(),
-                module: Some(blobs.add(&self.module_proto())),
+                module: Some(blobs.add(&input.into_stored(deflates))),
             }),
             settings: self.build.settings.iter().map(setting).collect(),
             compiler: self.build.compiler.clone(),
             thunk_names,
-            debug_info: self.origins.as_ref().and_then(Origins::encoded).map(|encoded| blobs.add(&encoded)),
+            debug_info: self
+                .origins
+                .as_ref()
+                .and_then(Origins::encoded)
+                .map(|info| blobs.add(&info.into_stored(deflates))),
             parameter_names,
             result_names,
             variables: Vec::new(),
             entries: Vec::new(),
+            has_deflated_modules,
         };
         message.encode_to_vec()
     }
@@ -188,13 +198,17 @@ impl Package {
 
     /// All that a profile needs of this package. Nothing is decoded yet.
     pub fn profile_source(&self) -> ProfileSource {
-        ProfileSource::new(&self.build, self.origins.clone().unwrap_or_else(|| Origins::Input(self.module_proto())))
+        ProfileSource::new(&self.build, self.origins.clone().unwrap_or_else(|| Origins::Input(self.packed_input())))
     }
 
     /// The input as an `HloModuleProto`, without the values of large constants.
-    pub fn module_proto(&self) -> Bytes {
+    pub fn module_proto(&self) -> Result<Bytes, ReadError> {
+        self.packed_input().contents()
+    }
+
+    fn packed_input(&self) -> Packed {
         match &self.source {
-            Source::Compiled { module, .. } => without_large_constants(module.clone()).to_module_proto().into(),
+            Source::Compiled { module, .. } => Packed::plain(without_large_constants(module.clone()).to_module_proto()),
             Source::Read { module_proto, .. } => module_proto.clone(),
         }
     }

@@ -12,20 +12,21 @@ use runtime_core::{Thunk, ThunkKind, all_thunks};
 
 use crate::debug_info::{decode, encode, read_module};
 use crate::error::{ReadError, malformed};
+use crate::packed::Packed;
 use crate::{Build, Program};
 
 #[derive(Clone)]
 pub(crate) enum Origins {
     Compiled(Arc<DebugInfo>),
-    Stored(Bytes),
+    Stored(Packed),
     /// The input module, for an executable that was saved without debug information.
-    Input(Bytes),
+    Input(Packed),
 }
 
 impl Origins {
-    pub(crate) fn encoded(&self) -> Option<Bytes> {
+    pub(crate) fn encoded(&self) -> Option<Packed> {
         match self {
-            Self::Compiled(info) => Some(encode(&with_unique_names(info))),
+            Self::Compiled(info) => Some(Packed::plain(encode(&with_unique_names(info)))),
             Self::Stored(encoded) => Some(encoded.clone()),
             Self::Input(_) => None,
         }
@@ -51,8 +52,8 @@ impl ProfileSource {
     ) -> Result<TracedProgram, ReadError> {
         let debug_info = match &self.origins {
             Origins::Compiled(info) => DebugInfo::clone(info),
-            Origins::Stored(encoded) => decode(encoded, signature)?,
-            Origins::Input(input) => by_names(input.clone(), signature, &self.thunks)?,
+            Origins::Stored(encoded) => decode(&encoded.contents()?, signature)?,
+            Origins::Input(input) => by_names(input.contents()?, signature, &self.thunks)?,
         };
         if debug_info.thunks.len() != self.thunks.len() {
             return Err(malformed("its debug information differs from its thunks"));

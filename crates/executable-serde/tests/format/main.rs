@@ -128,7 +128,7 @@ fn reading_gives_back_what_was_written_without_copying_constants() {
         assert_eq!((constant.as_ptr().addr() - file.as_ptr().addr()) % 64, 0);
     }
     assert_eq!(file.windows(65).filter(|window| *window == [1; 65]).count(), 1);
-    assert!(hlo_ir::has_elided_constants(&parse_proto(read.module_proto()).unwrap().module));
+    assert!(hlo_ir::has_elided_constants(&parse_proto(read.module_proto().unwrap()).unwrap().module));
 }
 
 #[test]
