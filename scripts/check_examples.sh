@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Builds each example and checks its result. GPT-2's weights, 350 MB, are downloaded once.
+# Builds each example and checks its result. The weights of GPT-2 and MiniLM, 440 MB, are downloaded once.
 # The arguments go to `cargo build`.
 #
 #   PROFILE     release (the default) or dev
 #   GPT2_MODEL  a folder with distilgpt2, in place of the download
+#   EMBED_MODEL a folder with all-MiniLM-L6-v2, in place of the download
 #   SELECTION   the packages for the build without the compiler, as in check_runner.sh
 #   JAX_PYTHON  a Python that has JAX, to export the deployed model afresh
 set -euo pipefail
@@ -29,15 +30,34 @@ echo "== gpt2"
 diff <(jq -c '{prompt, tokens}' "$work/gpt2.json") <(jq -c . examples/gpt2/reference_tokens.json)
 echo "the tokens are the reference's"
 
+echo "== embed"
+minilm=${EMBED_MODEL:-${XDG_CACHE_HOME:-$HOME/.cache}/helio-embed}
+for file in model.safetensors tokenizer.json; do
+    if [[ ! -e $minilm/$file ]]; then
+        curl --fail --silent --show-error --location --retry 3 --create-dirs --output "$minilm/$file.part" \
+            "https://huggingface.co/sentence-transformers/all-MiniLM-L6-v2/resolve/main/$file"
+        mv "$minilm/$file.part" "$minilm/$file"
+    fi
+done
+"$built/helio" compile --module_file=examples/embed/minilm.export --weights="$minilm/model.safetensors" \
+    --sizes=b=1,2 --sizes=n=8,32 --output_file="$work/minilm.helio"
+# The reference has the start of each embedding, from ONNX Runtime.
+reference=examples/embed/reference.json
+jq -r '.[] | map(.sentence) | @tsv' $reference | "$built/embed" "$work/minilm.helio" "$minilm/tokenizer.json" |
+    jq -e --slurp --slurpfile reference $reference '
+        [[sort_by(.request)[].embeddings[][:8][]], [$reference[0][][].start[]]] | transpose | map(.[0] - .[1] | fabs)
+        | max < 1e-5' >/dev/null
+echo "the embeddings are the reference's"
+
 echo "== deploy"
 cp examples/deploy/{model.hlo,answers.tsv} "$work"
 if [[ -n ${JAX_PYTHON:-} ]]; then
     "$JAX_PYTHON" examples/deploy/export.py "$work/model.hlo" >"$work/answers.tsv"
 fi
 "$built/helio" compile --module_file="$work/model.hlo" --output_file="$work/model.helio" --platform=cpu
-tree=$(cargo tree --locked -p deploy --edges normal,build)
+tree=$(cargo tree --locked -p deploy -p embed --edges normal,build)
 if grep -Ei 'llvm|inkwell' <<<"$tree"; then
-    echo "the server depends on the crates above" >&2
+    echo "the servers depend on the crates above" >&2
     exit 1
 fi
 read -ra selection <<<"${SELECTION:--p deploy}"

@@ -8,6 +8,7 @@
     echo 'A cat sat on the mat.' | cargo run --release -p embed -- minilm.helio minilm/tokenizer.json
 
 The export holds no weights. Its first argument has a leaf for each tensor of the model's file, under that tensor's name.
+Without JAX, start from the copy in examples/embed/minilm.export.
 """
 
 from __future__ import annotations
@@ -58,6 +59,8 @@ def encoder(config: dict[str, Any]) -> Any:
 def main(folder: Path, output: Path) -> None:
     # The file has a tensor of int64, and the export must declare it as that.
     jax.config.update("jax_enable_x64", True)
+    # The export's source locations should not hold the folders of the machine that made it.
+    jax.config.update("jax_hlo_source_file_canonicalization_regex", ".*/")
     config = json.loads((folder / "config.json").read_text())
     tensors = load_file(folder / "model.safetensors")
     weights = {name: jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
