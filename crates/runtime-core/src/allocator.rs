@@ -1,11 +1,13 @@
 //! A device's allocator, which recycles memory between the executions of all its executables.
 //!
 //! Fresh memory is slow: on the host each page faults at its first use, and freeing on a GPU waits for the whole device.
-//! So a dropped block becomes *idle*, and a later request takes an idle block that is large enough. Two rules keep the
+//! So a dropped block becomes *idle*, and a later request takes an idle block that is large enough. Three rules keep the
 //! idle memory from growing with the number of executables:
 //!
 //! - Temporary memory, which comes back when its execution ends, may take a block of any larger size. A hundred
 //!   executables that need 1 to 100 MB and run in turn therefore end up sharing one block of 100 MB.
+//! - If no idle block is large enough for temporary memory, the new block replaces the largest one that has been
+//!   outgrown. So there are about as many blocks of temporary memory as there have been executions at once.
 //! - When no idle block fits and new memory is needed, the blocks that have been idle longest are freed until the
 //!   allocator holds at most twice the most that was ever in use at once, plus [`IDLE_ALLOWANCE_BYTES`].
 
@@ -96,6 +98,7 @@ pub struct Block<M> {
     memory: ManuallyDrop<M>,
     size_bytes: usize,
     serial: u64,
+    lifetime: Lifetime,
     /// The tag that the last user left, and the one that this user will leave.
     last_tag: Option<NonZeroU64>,
     tag: Option<NonZeroU64>,
@@ -119,6 +122,7 @@ struct IdleBlock<M> {
     size_bytes: usize,
     serial: u64,
     tag: Option<NonZeroU64>,
+    last_lifetime: Lifetime,
     released_at: u64,
 }
 
@@ -146,16 +150,18 @@ impl<S: MemorySource> Allocator<S> {
     pub fn allocate(&self, size_bytes: usize, lifetime: Lifetime) -> Result<Block<S::Memory>, S::Error> {
         let idle = lock(&self.pool).take_idle(size_bytes, lifetime);
         match idle {
-            Some(IdleBlock { memory, size_bytes, serial, tag, .. }) => Ok(self.lend(memory, size_bytes, serial, tag)),
-            None => self.allocate_new(size_bytes),
+            Some(IdleBlock { memory, size_bytes, serial, tag, .. }) => {
+                Ok(self.lend(memory, size_bytes, serial, lifetime, tag))
+            }
+            None => self.allocate_new(size_bytes, lifetime),
         }
     }
 
     /// The source is never called under the lock, since it may be slow. The bytes count as in use meanwhile, so that
     /// concurrent requests cannot exceed the limit together.
     #[cold]
-    fn allocate_new(&self, size_bytes: usize) -> Result<Block<S::Memory>, S::Error> {
-        let (serial, evicted) = lock(&self.pool).reserve(size_bytes)?;
+    fn allocate_new(&self, size_bytes: usize, lifetime: Lifetime) -> Result<Block<S::Memory>, S::Error> {
+        let (serial, evicted) = lock(&self.pool).reserve(size_bytes, lifetime)?;
         drop(evicted);
         let allocated = self.source.allocate(size_bytes).or_else(|_| {
             let evicted = lock(&self.pool).evict_down_to(0);
@@ -166,7 +172,7 @@ impl<S: MemorySource> Allocator<S> {
         pool.reserved_bytes -= size_bytes;
         let memory = allocated.inspect_err(|_| pool.stats.bytes_in_use -= size_bytes)?;
         pool.update_peak();
-        Ok(self.lend(memory, size_bytes, serial, None))
+        Ok(self.lend(memory, size_bytes, serial, lifetime, None))
     }
 
     fn lend(
@@ -174,12 +180,14 @@ impl<S: MemorySource> Allocator<S> {
         memory: S::Memory,
         size_bytes: usize,
         serial: u64,
+        lifetime: Lifetime,
         last_tag: Option<NonZeroU64>,
     ) -> Block<S::Memory> {
         Block {
             memory: ManuallyDrop::new(memory),
             size_bytes,
             serial,
+            lifetime,
             last_tag,
             tag: None,
             pool: Arc::clone(&self.pool),
@@ -254,7 +262,7 @@ impl<M> Pool<M> {
     }
 
     /// Counts a new block as in use. Returns its serial number, and the idle blocks to free before it is allocated.
-    fn reserve(&mut self, size_bytes: usize) -> Result<(u64, Vec<IdleBlock<M>>), BufferError> {
+    fn reserve(&mut self, size_bytes: usize, lifetime: Lifetime) -> Result<(u64, Vec<IdleBlock<M>>), BufferError> {
         let (before, limit_bytes) = (self.stats.bytes_in_use, self.limit_bytes());
         let after = before.checked_add(size_bytes).filter(|&after| after <= limit_bytes);
         let after = after.ok_or_else(|| BufferError::memory_limit(size_bytes, before, limit_bytes))?;
@@ -263,7 +271,22 @@ impl<M> Pool<M> {
         self.stats.bytes_in_use = after;
         self.reserved_bytes += size_bytes;
         self.stats.system_allocations += 1;
-        Ok((self.stats.system_allocations, self.evict_down_to(max_held_bytes - after)))
+        let is_borrowing = lifetime == Lifetime::Execution && size_bytes >= MIN_BORROWING_BYTES;
+        let outgrown = is_borrowing.then(|| self.take_outgrown(size_bytes)).flatten();
+        let mut evicted = self.evict_down_to(max_held_bytes - after);
+        evicted.extend(outgrown);
+        Ok((self.stats.system_allocations, evicted))
+    }
+
+    /// Removes an idle block of temporary memory from the largest class that has one smaller than `size_bytes`.
+    fn take_outgrown(&mut self, size_bytes: usize) -> Option<IdleBlock<M>> {
+        let is_outgrown = |block: &IdleBlock<M>| {
+            block.last_lifetime == Lifetime::Execution && (MIN_BORROWING_BYTES..size_bytes).contains(&block.size_bytes)
+        };
+        let block =
+            self.classes.iter_mut().rev().find_map(|blocks| blocks.remove(blocks.iter().position(is_outgrown)?))?;
+        self.stats.idle_bytes -= block.size_bytes;
+        Some(block)
     }
 
     /// Removes the blocks that have been idle longest, until at most `max_idle_bytes` remain.
@@ -297,7 +320,14 @@ impl<M> Pool<M> {
 
     /// Takes a block back, and returns its memory if that is to be freed instead of kept.
     #[inline]
-    fn release(&mut self, memory: M, size_bytes: usize, serial: u64, tag: Option<NonZeroU64>) -> Option<M> {
+    fn release(
+        &mut self,
+        memory: M,
+        size_bytes: usize,
+        serial: u64,
+        last_lifetime: Lifetime,
+        tag: Option<NonZeroU64>,
+    ) -> Option<M> {
         let (class, held_bytes) = (class_of(size_bytes), self.stats.bytes_in_use.saturating_add(self.stats.idle_bytes));
         self.stats.bytes_in_use -= size_bytes;
         if self.classes.len() <= class {
@@ -308,7 +338,7 @@ impl<M> Pool<M> {
         }
         self.stats.idle_bytes += size_bytes;
         self.release_count += 1;
-        self.insert(IdleBlock { memory, size_bytes, serial, tag, released_at: self.release_count });
+        self.insert(IdleBlock { memory, size_bytes, serial, tag, last_lifetime, released_at: self.release_count });
         None
     }
 }
@@ -338,7 +368,7 @@ impl<M> Drop for Block<M> {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
-        let unwanted = lock(&self.pool).release(memory, self.size_bytes, self.serial, self.tag);
+        let unwanted = lock(&self.pool).release(memory, self.size_bytes, self.serial, self.lifetime, self.tag);
         drop(unwanted);
     }
 }
@@ -416,11 +446,20 @@ mod tests {
         let (allocator, held) = allocator();
         let round = || (1..=100).for_each(|size| drop(allocator.allocate(size * MB, Lifetime::Execution).unwrap()));
         round();
-        assert!(held.load(SeqCst) <= 200 * MB + IDLE_ALLOWANCE_BYTES);
+        assert_eq!(held.load(SeqCst), 100 * MB);
         let first = allocator.stats();
         round();
         assert_eq!((allocator.stats(), first.peak_bytes_in_use()), (first, 100 * MB));
         assert_eq!(allocator.allocate(MB, Lifetime::Unbounded).unwrap().size_bytes, MB);
+    }
+
+    #[test]
+    fn an_outgrown_temporary_is_replaced_but_an_idle_result_stays() {
+        let (allocator, held) = allocator();
+        let temporaries = |sizes: [usize; 2]| sizes.map(|size| allocator.allocate(size * MB, Lifetime::Execution));
+        drop((temporaries([10, 20]), allocator.allocate(25 * MB, Lifetime::Unbounded)));
+        drop(temporaries([30, 40]));
+        assert_eq!(held.load(SeqCst), (25 + 30 + 40) * MB);
     }
 
     #[test]
