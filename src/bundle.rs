@@ -4,9 +4,11 @@ use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use executable::{Dimension, Parameters};
+use rayon::prelude::*;
 
 use crate::{
     ArrayShape, Compiled, Error, ErrorKind, ExecutableFingerprint, HloFingerprint, Module, Signature, SymbolicModule,
@@ -70,6 +72,11 @@ impl Bundle {
                 entries.push(executable_serde::BundleEntry::new(values, compiled.package));
             }
         }
+        // Saving needs both fingerprints of every entry, and each of them hashes all the weights.
+        entries
+            .par_iter()
+            .flat_map(|entry| entry.package())
+            .for_each(|it| _ = (it.hlo_fingerprint(), it.fingerprint()));
         let variables = sizes.iter().map(|size| size.0.to_owned()).collect();
         Ok(Self(executable_serde::Bundle::new(variables, entries).map_err(Error::invalid)?))
     }
@@ -199,7 +206,10 @@ impl<'a> BundleEntry<'a> {
 
     /// Decodes the entry. Its constants and its code stay shared with the bundle.
     pub fn compiled(self) -> Result<Compiled, Error> {
-        Ok(Compiled { package: self.entry.package().map_err(Error::of_package)?, stages: Vec::new() })
+        Ok(Compiled {
+            package: Arc::unwrap_or_clone(self.entry.package().map_err(Error::of_package)?),
+            stages: Vec::new(),
+        })
     }
 }
 

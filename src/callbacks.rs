@@ -20,16 +20,20 @@ const TARGETS: [&str; 8] = [
     "xla_python_gpu_callback",
 ];
 
-/// The attribute that holds a callback's `file:line`.
-const SOURCE: &str = "source";
+/// Begins the name of a callback's instruction, if `file:line` follows.
+const LOCATED: &str = "callback@";
 
-/// Copies each callback's source line into its attributes, which are all that an executable keeps of a call.
+/// Names each callback after its source line. An executable keeps its instructions' names, outside its fingerprint.
 pub(crate) fn with_source_lines(module: hlo_ir::Module) -> hlo_ir::Module {
-    hlo_ir::edit_custom_calls(module, |call, Metadata { source_file, source_line, .. }| {
+    hlo_ir::edit_custom_calls(module, |call, name, Metadata { source_file, source_line, .. }| {
         if TARGETS.contains(&&*call.target) && !source_file.is_empty() {
-            call.backend_config = call.backend_config.with_string(SOURCE, &format!("{source_file}:{source_line}"));
+            *name = format!("{LOCATED}{}:{source_line}", executable::printable(source_file)).into();
         }
     })
+}
+
+fn source_line(site: &CallSite) -> Option<&str> {
+    site.instruction().strip_prefix(LOCATED)
 }
 
 /// Where the stand-ins report.
@@ -69,9 +73,9 @@ pub fn register_python_callbacks(registry: &mut CustomCallRegistry, listener: im
 }
 
 fn described(site: &CallSite) -> impl Display {
-    fmt::from_fn(|f| match (site.attributes().string(SOURCE), site.attributes().integer::<u64>("index")) {
-        (Ok(source), _) => write!(f, "the Python callback at {}", source.escape_debug()),
-        (_, Ok(index)) => write!(f, "Python callback {index} (export with debug_info=True to see its source line)"),
+    fmt::from_fn(|f| match (source_line(site), site.attributes().integer::<u64>("index")) {
+        (Some(source), _) => write!(f, "the Python callback at {source}"),
+        (_, Ok(index)) => write!(f, "Python callback {index} (lower with debug_info=True to see its source line)"),
         _ => f.write_str("a Python callback"),
     })
 }
@@ -82,15 +86,13 @@ fn stand_in(call: &Call<'_>, listener: impl CallbackListener) -> Result<(), Hand
         let remedy = "If it is one of Equinox's run-time checks, that check has failed; EQX_ON_ERROR=nan exports without \
                       them. Otherwise, export the function without the callback, or register a Rust handler for this \
                       custom call";
-        return Err(format!("{} was reached, and there is no Python to run it. {remedy}", described(site)).into());
+        // The runtime's error begins with the instruction's name, and so with the source line.
+        return Err(format!("a Python callback was reached, and there is no Python to run it. {remedy}").into());
     }
     let operands =
         (0..site.operands().len()).map(|operand| call.operand_bytes(operand)).collect::<Result<Vec<_>, _>>()?;
     listener.print(&fmt::from_fn(|f| {
-        match site.attributes().string(SOURCE) {
-            Ok(source) => write!(f, "{}:", source.escape_debug())?,
-            Err(_) => f.write_str("callback:")?,
-        }
+        write!(f, "{}:", source_line(site).unwrap_or("callback"))?;
         let mut arrays = site.operands().iter().zip(&operands);
         arrays.try_for_each(|(shape, bytes)| write!(f, " {}", hlo_ir::display_array(shape, bytes)))
     }));

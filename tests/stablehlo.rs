@@ -150,3 +150,33 @@ fn the_facade_names_the_file_and_the_position() {
     let error = Module::from_text("func.func @main() {\n  %0 = stablehlo.frob : tensor<f32>\n  return\n}").unwrap_err();
     assert_eq!((error.kind(), error.position()), (ErrorKind::Unsupported, Some((2, 3))));
 }
+
+#[test]
+fn a_function_is_copied_for_its_sizes_and_not_for_other_integers() {
+    let (scalar, one, any) = ("tensor<i32>", "tensor<1xi32>", "tensor<?xi32>");
+    let call = |step| {
+        format!(
+            "%c{step} = stablehlo.constant dense<{step}> : {scalar}
+            %x{step} = call @step(%size, %c{step}, %x{}) : ({one}, {scalar}, {any}) -> {any}\n",
+            step - 1
+        )
+    };
+    let text = format!(
+        "sdy.mesh @mesh = <[\"x\"=1]>
+        func.func @main() -> {any} {{
+            %plain = stablehlo.constant dense<3> : {one}
+            %size = sdy.sharding_constraint %plain <@mesh, [{{}}]> : {one}
+            %x0 = stablehlo.dynamic_iota %size, dim = 0 : ({one}) -> {any}
+            {} return %x10 : {any}
+        }}
+        func.func @step({one}, {scalar}, {any}) -> {any} {{ ^bb0(%size: {one}, %step: {scalar}, %x: {any}):
+            %all = stablehlo.dynamic_broadcast_in_dim %step, %size, dims = [] : ({scalar}, {one}) -> {any}
+            %sum = stablehlo.add %x, %all : {any}
+            return %sum : {any}
+        }}",
+        String::from_iter((1..=10).map(call))
+    );
+    let module = Module::from_text(&text).unwrap();
+    assert_eq!(module.to_string().matches(" broadcast(").count(), 1, "{module}");
+    assert_eq!(run(module, Vec::new())[0].as_slice::<i32>().unwrap(), [55, 56, 57]);
+}

@@ -21,7 +21,9 @@ type Build = dyn Fn(&BTreeMap<String, usize>) -> Result<Module, Error> + Send + 
 #[derive(Clone)]
 pub struct SymbolicModule {
     source: Source,
+    /// The variables that are still open, and those that the shapes of the weights have settled.
     variables: Arc<[String]>,
+    settled: BTreeMap<String, usize>,
     /// All parameters of the source, and the weight that each is bound to.
     declared: Arc<Parameters>,
     weights: Arc<[Option<Literal>]>,
@@ -87,10 +89,16 @@ impl SymbolicModule {
 
     fn new(source: Source, declared: Vec<Parameter>, variables: Vec<String>) -> Self {
         let weights = vec![None; declared.len()].into();
-        Self { source, variables: variables.into(), declared: Arc::new(Parameters(declared)), weights }
+        Self {
+            source,
+            variables: variables.into(),
+            settled: BTreeMap::new(),
+            declared: Arc::new(Parameters(declared)),
+            weights,
+        }
     }
 
-    /// The names of the symbolic dimensions. A static program has none.
+    /// The names of the symbolic dimensions. A static program has none, and one that a weight has is left out.
     pub fn variables(&self) -> &[String] {
         &self.variables
     }
@@ -99,7 +107,15 @@ impl SymbolicModule {
     #[doc(hidden)]
     pub fn parameters(&self) -> Parameters {
         let unbound = self.declared.0.iter().zip(&*self.weights).filter(|(_, weight)| weight.is_none());
-        Parameters(unbound.map(|(parameter, _)| parameter.clone()).collect())
+        let mut parameters: Vec<_> = unbound.map(|(parameter, _)| parameter.clone()).collect();
+        for dim in parameters.iter_mut().flat_map(|parameter| &mut parameter.dims) {
+            if let Dimension::Symbolic(name) = dim
+                && let Some(&size) = self.settled.get(name)
+            {
+                *dim = Dimension::Fixed(size);
+            }
+        }
+        Parameters(parameters)
     }
 
     /// The numbers of replicas and of partitions, where they are known before the sizes are.
@@ -112,15 +128,30 @@ impl SymbolicModule {
     /// Does what [`Module::with_weights`] does, for every size. All the modules share one copy of the weights.
     pub fn with_weights(self, weights: impl IntoIterator<Item = (impl AsRef<str>, Buffer)>) -> Result<Self, Error> {
         let mut added = weights::place(&self.parameters(), weights)?.into_iter();
-        let weights = self.weights.iter().map(|weight| weight.clone().or_else(|| added.next().flatten())).collect();
-        Ok(Self { weights, ..self })
+        let weights: Arc<[_]> =
+            self.weights.iter().map(|weight| weight.clone().or_else(|| added.next().flatten())).collect();
+        let mut settled = self.sizes_in(weights.iter().map(|weight| weight.as_ref().map(Literal::shape)))?;
+        // What remains of the dimensions are expressions, such as `2*d`.
+        settled.retain(|name, _| self.variables.contains(name) || self.settled.contains_key(name));
+        let variables = self.variables.iter().filter(|&name| !settled.contains_key(name)).cloned().collect();
+        Ok(Self { weights, variables, settled, ..self })
     }
 
     /// The module for a size of each variable. The sizes must pass the program's shape assertions.
     pub fn specialize(&self, sizes: &[(&str, usize)]) -> Result<Module, Error> {
+        let mut all: Vec<_> = self.settled.iter().map(|(name, &size)| (name.as_str(), size)).collect();
+        for &(name, size) in sizes {
+            match self.settled.get(name) {
+                None => all.push((name, size)),
+                Some(&own) if own == size => {}
+                Some(own) => {
+                    return Err(Error::invalid(format!("`{name}` is {own} in the weights, and cannot be {size}")));
+                }
+            }
+        }
         let module = match &self.source {
-            Source::Stablehlo { program, file } => converted(file.as_deref(), || program.specialize_sizes(sizes))?,
-            Source::Closure(build) => self.built(&**build, sizes)?,
+            Source::Stablehlo { program, file } => converted(file.as_deref(), || program.specialize_sizes(&all))?,
+            Source::Closure(build) => self.built(&**build, &all)?,
         };
         module.with_literals(&self.weights)
     }
@@ -133,16 +164,22 @@ impl SymbolicModule {
         let all: Vec<_> = all.cloned().collect();
         let module = match &self.source {
             Source::Stablehlo { program, file } => converted(file.as_deref(), || program.specialize(&all))?,
-            Source::Closure(build) => self.built(&**build, &self.sizes_in(&all)?)?,
+            Source::Closure(build) => {
+                let sizes = self.sizes_in(all.iter().map(Some))?;
+                self.built(&**build, &Vec::from_iter(sizes.iter().map(|(name, &size)| (name.as_str(), size))))?
+            }
         };
         module.with_literals(&self.weights)
     }
 
-    /// Reads the variables off the shapes of all parameters. Each symbolic dimension must be a plain variable.
-    fn sizes_in(&self, shapes: &[ArrayShape]) -> Result<Vec<(&str, usize)>, Error> {
+    /// Reads the symbolic dimensions off `shapes`, which has an element for each declared parameter.
+    fn sizes_in<'a>(
+        &self,
+        shapes: impl Iterator<Item = Option<&'a ArrayShape>>,
+    ) -> Result<BTreeMap<String, usize>, Error> {
         let mut sizes = BTreeMap::new();
         for (position, (parameter, shape)) in self.declared.0.iter().zip(shapes).enumerate() {
-            for (dim, &size) in parameter.dims.iter().zip(shape.dims()) {
+            for (dim, &size) in parameter.dims.iter().zip(shape.map_or(&[][..], ArrayShape::dims)) {
                 let Dimension::Symbolic(name) = dim else { continue };
                 let &mut (known, origin) = sizes.entry(name.as_str()).or_insert((size, position));
                 if known != size {
@@ -153,13 +190,15 @@ impl SymbolicModule {
                 }
             }
         }
-        Ok(sizes.into_iter().map(|(name, (size, _))| (name, size)).collect())
+        Ok(sizes.into_iter().map(|(name, (size, _))| (name.to_owned(), size)).collect())
     }
 
     /// Calls the closure, and checks its module against the declaration.
     fn built(&self, build: &Build, sizes: &[(&str, usize)]) -> Result<Module, Error> {
         let values: BTreeMap<_, _> = sizes.iter().map(|&(name, size)| (name.to_owned(), size)).collect();
-        if sizes.len() != self.variables.len() || !self.variables.iter().all(|name| values.contains_key(name)) {
+        if sizes.len() != self.variables.len() + self.settled.len()
+            || !self.variables.iter().all(|name| values.contains_key(name))
+        {
             let given: Vec<_> = sizes.iter().map(|size| size.0).collect();
             return Err(Error::invalid(format!(
                 "the symbolic dimensions are {:?}, but sizes are given for {given:?}",

@@ -27,7 +27,7 @@ fn only_reaching_a_callback_that_returns_values_is_an_error() {
             assert_eq!(call(&*executable, [1.0, 2.0]), Ok(vec![2.0, 4.0]), "{form}");
             let error = call(&*executable, [-1.0, 2.0]).unwrap_err();
             assert!(
-                error.contains("at make_stablehlo_fixtures.py:58") && error.contains("Rust handler"),
+                error.contains("@make_stablehlo_fixtures.py:58") && error.contains("Rust handler"),
                 "{form}: {error}"
             );
         }
@@ -48,4 +48,19 @@ fn a_rust_handler_replaces_both_kinds() {
     let executable = client.compile(checked("mlir"), &CompileOptions::default()).unwrap();
     assert_eq!(call(&*executable, [-1.0, 2.0]), Ok(vec![1.0, 2.0]));
     assert_eq!(*reported.lock().unwrap(), [0.0, 3.0]);
+}
+
+#[test]
+fn the_source_line_is_saved_and_is_no_part_of_the_fingerprint() {
+    let text = include_str!("../../crates/stablehlo/tests/data/callbacks.mlir");
+    let [here, moved] = ["make_stablehlo_fixtures.py", "elsewhere.py"].map(|file| {
+        let module = Module::from_stablehlo(text.replace("make_stablehlo_fixtures.py", file)).unwrap();
+        helio::compile(module, &CompileOptions::default()).unwrap()
+    });
+    assert_eq!(here.fingerprint(), moved.fingerprint());
+    let mut file = Vec::new();
+    moved.write_to(&mut file).unwrap();
+    // SAFETY: this test has just compiled it.
+    let executable = Client::cpu().load(unsafe { helio::Compiled::from_bytes(file) }.unwrap()).unwrap();
+    assert!(call(&*executable, [-1.0, 2.0]).unwrap_err().contains("elsewhere.py:58"));
 }

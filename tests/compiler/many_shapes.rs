@@ -200,3 +200,21 @@ fn the_sizes_must_be_those_of_the_variables() {
         }
     }
 }
+
+#[test]
+fn weights_settle_the_variables_that_they_have() {
+    let module = SymbolicModule::from_fn(&["w: f32[d]", "x: f32[b, d]"], |sizes| {
+        let b = Builder::new("scores");
+        let w = b.parameter("w", F32, &[sizes["d"]]);
+        b.build(b.parameter("x", F32, &[sizes["b"], sizes["d"]]).matmul(w))
+    });
+    let module = module.unwrap().with_weights([("w", counting(&[4]))]).unwrap();
+    assert_eq!(module.variables(), ["b"]);
+    assert!(module.specialize(&[("b", 1), ("d", 4)]).is_ok());
+    let error = module.specialize(&[("b", 1), ("d", 5)]).unwrap_err();
+    assert_eq!(error.to_string(), "`d` is 4 in the weights, and cannot be 5");
+    let bundle = helio::compile_bundle(&module, &[("b", &[2])], &CompileOptions::default()).unwrap();
+    for scores in [Client::cpu().load_bundle(&bundle).unwrap(), dispatcher(module, 1)] {
+        assert_eq!(numbers(&call(&scores, filled(&[2, 4], 1.0)).unwrap()[0]), [6.0, 6.0]);
+    }
+}

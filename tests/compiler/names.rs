@@ -73,7 +73,11 @@ fn a_short_name_that_two_parameters_share_binds_neither() {
     let [encoder, decoder] = ["encoder['w']", "decoder['w']"].map(|name| b.parameter(name, F32, &[1]));
     let signature = b.build(encoder + decoder).unwrap().signature();
     let error = signature.bind([("w", vector(&[1.0]))]).unwrap_err().to_string();
-    assert!(error.contains("left over: w") && error.matches("missing").count() == 2, "{error}");
+    assert!(
+        error.contains("left over: w, which may be parameter 0 (encoder['w']) or parameter 1 (decoder['w'])")
+            && error.matches("missing").count() == 2,
+        "{error}"
+    );
 }
 
 #[test]
@@ -108,6 +112,7 @@ fn weights_become_constants_and_the_rest_keep_their_names() {
 
     let error = affine().with_weights([("w", vector(&[1.0])), ("v", vector(&[1.0]))]).unwrap_err().to_string();
     assert!(error.contains("left over: v") && error.contains("misshapen") && !error.contains("missing"), "{error}");
+    assert!(error.ends_with("not bound: parameter 2 (x), f32[2]"), "{error}");
 }
 
 #[test]
@@ -128,4 +133,14 @@ fn a_weight_inside_a_tuple_leaves_the_other_arrays_and_their_aliases() {
         assert_eq!([numbers(&results[0]), numbers(&results[1])], [[4.0, 5.0], [30.0, 400.0]]);
         assert_eq!(results[1].as_bytes().as_ptr(), address);
     }
+}
+
+#[test]
+fn the_weights_of_flax_bind_under_the_names_that_their_files_have() {
+    let b = Builder::new("flax");
+    let [linen, nnx] = ["variables['params']['Dense_0']['bias']", "state['out']['bias'].value"]
+        .map(|name| b.parameter(name, F32, &[1]));
+    let module = b.build([linen, nnx]).unwrap();
+    let module = module.with_weights([("out.bias", vector(&[2.0])), ("Dense_0.bias", vector(&[1.0]))]).unwrap();
+    assert_eq!(results_of(module, &[]), [[1.0], [2.0]]);
 }

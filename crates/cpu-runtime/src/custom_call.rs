@@ -42,7 +42,7 @@ impl BoundCustomCall {
         let shapes = |arrays: &[(ArrayShape, Slice)]| arrays.iter().map(|array| array.0.clone()).collect();
         let site =
             CallSite::new(&call.target, &call.backend_config, shapes(&call.operands), shapes(&call.results), target);
-        match registry.instantiate(Platform::Cpu, site) {
+        match registry.instantiate(Platform::Cpu, site.of_instruction(name)) {
             Ok(handler) => Ok(Self { handler, operands, results }),
             Err(error) => Err(LoadError::CustomCall { instruction: name.to_owned(), error }),
         }

@@ -1,6 +1,7 @@
 //! A file of several executables, which are one program compiled for several sizes.
 
 use std::io::{self, Write};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use executable::Signature;
@@ -27,12 +28,10 @@ pub struct BundleEntry {
 
 #[derive(Clone)]
 enum Contents {
-    Decoded(Box<Package>),
+    /// Shared, so that the fingerprints, which hash all the weights, are computed once.
+    Decoded(Arc<Package>),
     /// A service may use few of a file's entries, so each is decoded only when it is asked for.
-    Encoded {
-        message: Bytes,
-        data: Data,
-    },
+    Encoded { message: Bytes, data: Data },
 }
 
 impl BundleEntry {
@@ -49,15 +48,15 @@ impl BundleEntry {
         &self.signature
     }
 
-    pub fn package(&self) -> Result<Package, ReadError> {
+    pub fn package(&self) -> Result<Arc<Package>, ReadError> {
         let package = match &self.contents {
-            Contents::Decoded(package) => return Ok(Package::clone(package)),
+            Contents::Decoded(package) => return Ok(Arc::clone(package)),
             Contents::Encoded { message, data } => Package::decode(read::message(message)?, data)?,
         };
         if package.build().signature != self.signature {
             return Err(malformed("an entry differs from its signature"));
         }
-        Ok(package)
+        Ok(package.into())
     }
 }
 

@@ -25,6 +25,7 @@ pub struct CallSite {
     operands: Vec<ArrayShape>,
     results: Vec<ArrayShape>,
     target_machine: Arc<TargetMachineOptions>,
+    instruction: String,
 }
 
 impl CallSite {
@@ -36,8 +37,19 @@ impl CallSite {
         results: Vec<ArrayShape>,
         target_machine: &Arc<TargetMachineOptions>,
     ) -> Self {
-        let attributes = attributes.clone();
-        Self { target: target.to_owned(), attributes, operands, results, target_machine: Arc::clone(target_machine) }
+        let (attributes, target_machine) = (attributes.clone(), Arc::clone(target_machine));
+        Self { target: target.to_owned(), attributes, operands, results, target_machine, instruction: String::new() }
+    }
+
+    #[doc(hidden)]
+    pub fn of_instruction(self, name: &str) -> Self {
+        Self { instruction: name.to_owned(), ..self }
+    }
+
+    /// The name of the call's instruction.
+    #[doc(hidden)]
+    pub fn instruction(&self) -> &str {
+        &self.instruction
     }
 
     /// The name that the handler is registered under.

@@ -101,6 +101,12 @@ impl Parameters {
         self.place(arguments, Wanted::All, |parameter, shape| parameter.misfit(shape)).map(drop)
     }
 
+    /// The positions of the parameters that these names select.
+    pub fn positions<'a>(&'a self, keys: impl Iterator<Item = &'a str>) -> impl Iterator<Item = usize> {
+        let index = NameIndex::new(self);
+        keys.filter_map(move |key| index.candidates(key).as_array().map(|&[position]| position))
+    }
+
     /// Returns the array of each parameter. `misfit` describes an array that does not fit its parameter.
     pub fn place<T>(
         &self,
@@ -113,12 +119,20 @@ impl Parameters {
         let (mut left_over, mut misshapen) = (Vec::new(), Vec::new());
         for (key, array) in arrays {
             let key = key.as_ref();
-            match index.position(key) {
-                None => left_over.push(printable(key)),
-                Some(position) if placed[position].is_some() => {
+            match index.candidates(key)[..] {
+                [] => left_over.push(printable(key)),
+                [first, second, ..] => {
+                    left_over.push(format!(
+                        "{}, which may be {} or {}",
+                        printable(key),
+                        describe(first),
+                        describe(second)
+                    ));
+                }
+                [position] if placed[position].is_some() => {
                     left_over.push(format!("{}, a second array for {}", printable(key), describe(position)));
                 }
-                Some(position) => {
+                [position] => {
                     let parameter = &self.0[position];
                     let found = misfit(parameter, &array);
                     let complaint = |found| format!("{} is {parameter}, but its array is {found}", describe(position));
@@ -127,24 +141,30 @@ impl Parameters {
                 }
             }
         }
-        let empty = (0..placed.len()).filter(|&position| wanted == Wanted::All && placed[position].is_none());
-        let missing: Vec<_> = empty.map(|position| format!("{}, {}", describe(position), self.0[position])).collect();
-        if missing.is_empty() && left_over.is_empty() && misshapen.is_empty() {
+        // Parameters that may stay empty are listed only to show the names that a left-over array could have had.
+        let lists_empty = wanted == Wanted::All || !left_over.is_empty();
+        let empty = (0..placed.len()).filter(|&position| lists_empty && placed[position].is_none());
+        let empty: Vec<_> = empty.map(|position| format!("{}, {}", describe(position), self.0[position])).collect();
+        if empty.is_empty() && left_over.is_empty() && misshapen.is_empty() {
             return Ok(placed);
         }
-        Err(ArgumentError::Mismatch { missing, left_over, misshapen })
+        let (missing, unbound) = if wanted == Wanted::All { (empty, Vec::new()) } else { (Vec::new(), empty) };
+        Err(ArgumentError::Mismatch { missing, left_over, misshapen, unbound })
     }
 }
 
-/// For each spelling, the position of the parameter that has it, or `None` if several do.
-type Spellings<'a> = HashMap<Vec<&'a str>, Option<usize>>;
+/// For each spelling, the positions of the first two parameters that have it.
+type Spellings<'a> = HashMap<Vec<&'a str>, Vec<usize>>;
+
+/// How many leading parts of a path a name may leave out, as in `variables['params']`.
+const MAX_OMITTED_PARTS: usize = 2;
 
 /// Finds parameters by the names that [`Signature::bind`] describes.
 struct NameIndex<'a> {
     parameters: &'a Parameters,
     exact: HashMap<&'a str, usize>,
-    /// The words of whole names, and those of names without their roots. Exact names never need them.
-    loose: OnceCell<[Spellings<'a>; 2]>,
+    /// The words of whole names, then of names without their first part, and so on. Exact names never need them.
+    loose: OnceCell<Vec<Spellings<'a>>>,
 }
 
 impl<'a> NameIndex<'a> {
@@ -156,32 +176,40 @@ impl<'a> NameIndex<'a> {
         parameters.0.iter().enumerate().filter_map(|(position, it)| Some((it.name.as_deref()?, position)))
     }
 
-    fn position(&self, key: &str) -> Option<usize> {
+    /// The parameters that `key` may mean: none, one, or the first two of several.
+    fn candidates(&self, key: &str) -> Vec<usize> {
         let number = key.strip_prefix("arr_").and_then(|number| number.parse().ok());
-        if let Some(position) = number.filter(|&position| position < self.parameters.0.len()) {
-            return Some(position);
+        let number = number.filter(|&position| position < self.parameters.0.len());
+        if let Some(position) = number.or_else(|| self.exact.get(key).copied()) {
+            return vec![position];
         }
-        self.exact.get(key).copied().or_else(|| {
-            let spellings = |part: fn(&str) -> &str| {
-                let mut spellings = Spellings::new();
-                for (name, position) in Self::names(self.parameters) {
-                    spellings.entry(words(part(name))).and_modify(|shared| *shared = None).or_insert(Some(position));
-                }
-                spellings
-            };
-            let loose: &[Spellings<'_>; 2] =
-                self.loose.get_or_init(|| [spellings(|name| name), spellings(without_root)]);
-            let words = Some(words(key)).filter(|words| !words.is_empty())?;
-            *loose.iter().find_map(|spellings| spellings.get(&words))?
-        })
+        let loose: &[Spellings<'_>] =
+            self.loose.get_or_init(|| (0..=MAX_OMITTED_PARTS).map(|omitted| self.spellings(omitted)).collect());
+        let words = words(key);
+        loose.iter().find_map(|spellings| spellings.get(&words)).cloned().unwrap_or_default()
+    }
+
+    fn spellings(&self, omitted_parts: usize) -> Spellings<'a> {
+        let mut spellings = Spellings::new();
+        for (name, position) in Self::names(self.parameters) {
+            let words = words((0..omitted_parts).fold(name, |path, _| without_first_part(path)));
+            if !words.is_empty() {
+                let positions = spellings.entry(words).or_default();
+                positions.extend((positions.len() < 2).then_some(position));
+            }
+        }
+        spellings
     }
 }
 
+/// A variable of Flax's NNX adds a last `.value` to its path, which files of weights leave out.
 fn words(name: &str) -> Vec<&str> {
-    name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect()
+    let path = name.strip_suffix(".value").filter(|path| path.ends_with(']')).unwrap_or(name);
+    path.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect()
 }
 
 /// The path inside the function's argument, which is what a file of weights has. HLO's names write `['` as `__`.
-fn without_root(name: &str) -> &str {
-    name.find(['[', '.']).or_else(|| name.find("__")).map_or("", |end| &name[end..])
+fn without_first_part(path: &str) -> &str {
+    let path = path.trim_start_matches(|c: char| !c.is_alphanumeric());
+    path.find(['[', '.']).or_else(|| path.find("__")).map_or("", |end| &path[end..])
 }

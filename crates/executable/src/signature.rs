@@ -54,14 +54,16 @@ pub enum ArgumentError {
     #[error("result {} is {expected}, but its output is {actual}", numbered(*result, expected.label()))]
     WrongOutput { result: usize, expected: Box<ArrayShape>, actual: Box<ArrayShape> },
     /// Arrays that were given by name do not match the parameters. Each list has a description of each case, for people.
+    /// If a weight is left over, `unbound` has the parameters that it might have been meant for.
     #[error(
-        "the arrays do not match the parameters:{}{}{}",
+        "the arrays do not match the parameters:{}{}{}{}",
         lines("missing", missing),
         lines("left over", left_over),
-        lines("misshapen", misshapen)
+        lines("misshapen", misshapen),
+        lines("not bound", unbound)
     )]
     #[non_exhaustive]
-    Mismatch { missing: Vec<String>, left_over: Vec<String>, misshapen: Vec<String> },
+    Mismatch { missing: Vec<String>, left_over: Vec<String>, misshapen: Vec<String>, unbound: Vec<String> },
 }
 
 fn lines(heading: &str, cases: &[String]) -> String {
@@ -162,8 +164,9 @@ impl Signature {
 
     /// Puts named arguments in the order of the parameters. The error lists all that are missing, left over or misshapen.
     ///
-    /// A parameter `params['layers'][0]` answers to that name, to `params.layers.0` with any punctuation, and to
-    /// `layers.0`, unless another parameter does too. `arr_3` always means the parameter at position 3.
+    /// A parameter `params['layers'][0]` answers to that name, to `params.layers.0` with any punctuation, and to that
+    /// path without its first one or two parts, as in `layers.0`. A name that fits several parameters is an error.
+    /// `arr_3` always means the parameter at position 3.
     pub fn bind<'a>(
         &self,
         arguments: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument<'a>>)>,

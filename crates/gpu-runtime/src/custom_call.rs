@@ -71,7 +71,7 @@ pub(crate) struct BoundCustomCall {
 
 enum Function {
     Handler {
-        handler: executable::CustomCall,
+        handler: Box<executable::CustomCall>,
         /// For each operand, the result that aliases it.
         aliases: Vec<Option<usize>>,
         result_shapes: Vec<ArrayShape>,
@@ -107,10 +107,13 @@ impl BoundCustomCall {
                     shapes(&call.results),
                     callees.target,
                 );
-                let handler = callees.registry.instantiate(callees.platform_of(target), site);
+                let handler = callees.registry.instantiate(callees.platform_of(target), site.of_instruction(name));
                 let handler = handler.map_err(|error| LoadError::CustomCall { instruction: name.to_owned(), error })?;
                 let aliases = call.operands.iter().map(|operand| aliasing_result(call, operand)).collect();
-                (shapes(&call.operands), Function::Handler { handler, aliases, result_shapes: shapes(&call.results) })
+                (
+                    shapes(&call.operands),
+                    Function::Handler { handler: handler.into(), aliases, result_shapes: shapes(&call.results) },
+                )
             }
         };
         let operands = operand_shapes.into_iter().zip(operands).collect();

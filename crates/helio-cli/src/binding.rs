@@ -46,7 +46,8 @@ impl BindingFlags {
             }
             Input::Symbolic(module) => {
                 let weights = arrays::read(&self.weights, &module.parameters(), Wanted::Some)?;
-                Ok(Input::Symbolic(module.with_weights(by_position(weights))?))
+                let module = module.with_weights(by_position(weights))?;
+                Ok(if self.has_sizes() { Input::Symbolic(module) } else { Input::of_stablehlo(module)? })
             }
             _ => {
                 bail!("--weights cannot change an executable; pass it to `helio compile`, or pass the file to --inputs")

@@ -58,7 +58,7 @@ impl Input {
         }
     }
 
-    fn of_stablehlo(module: SymbolicModule) -> Result<Self, helio::Error> {
+    pub(crate) fn of_stablehlo(module: SymbolicModule) -> Result<Self, helio::Error> {
         match module.variables() {
             [] => Ok(Self::Module(module.specialize(&[])?, Vec::new())),
             _ => Ok(Self::Symbolic(module)),

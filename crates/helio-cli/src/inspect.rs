@@ -56,11 +56,17 @@ impl Description {
     fn of_symbolic(module: &SymbolicModule, given: Vec<(&str, usize)>) -> Result<Self, helio::Error> {
         const GUESSES: [usize; 12] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 720, 100];
         let attempt = |sizes: Vec<(&str, usize)>| Ok((module.specialize(&sizes)?, sizes_fact(sizes)));
-        let guess = |size| attempt(module.variables().iter().map(|name| (name.as_str(), size)).collect());
+        let (names, count) = (module.variables().iter().map(String::as_str), module.variables().len());
+        // A constraint may order the variables, so they are tried equal, then rising, and then falling.
+        let factors = [vec![1; count], (1..=count).collect(), (1..=count).rev().collect()];
+        let guesses = factors.iter().flat_map(|factors| {
+            GUESSES.map(|size| names.clone().zip(factors.iter().map(|factor| factor * size)).collect())
+        });
         let (specialized, sizes) = match given.is_empty() {
-            true => {
-                GUESSES.into_iter().find_map(|size| guess(size).ok()).map_or_else(|| guess(1), Ok::<_, helio::Error>)?
-            }
+            true => match guesses.filter_map(|sizes| attempt(sizes).ok()).next() {
+                Some(found) => Ok::<_, helio::Error>(found),
+                None => attempt(names.clone().map(|name| (name, 1)).collect()),
+            }?,
             false => attempt(given)?,
         };
         let mut description = Self { parameters: module.parameters(), ..Self::of_module(&specialized) };
@@ -99,6 +105,9 @@ pub(crate) fn inspect(flags: &Flags) -> Result<()> {
         Input::Executable(compiled) => Description::of_executable(*compiled),
         Input::Symbolic(module) => {
             let described = Description::of_symbolic(&module, flags.binding.sizes()?);
+            if described.is_err() && !flags.binding.has_sizes() {
+                crate::note("no sizes that were tried give a valid module; to choose them, pass --sizes");
+            }
             Ok(described.map_err(|error| input::located(&flags.file, &error))?)
         }
         Input::Bundle(bundle) if flags.binding.has_sizes() => {

@@ -146,7 +146,7 @@ impl Flags {
     ) -> Result<(Program<'a>, Identity)> {
         let (device_type, custom_calls) = (
             self.device_type(&input)?,
-            preparation.timed(|_| crate::callbacks::custom_calls(!self.output.may_use_stdout())),
+            preparation.timed(|_| crate::callbacks::custom_calls(!self.output.uses_stdout())),
         );
         let (compiled, device_type) = match (input, device_type) {
             (Input::Executable(_), None) => bail!("the interpreter runs modules, not executables"),

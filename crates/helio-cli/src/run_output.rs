@@ -1,6 +1,7 @@
 //! What `helio run` prints and writes.
 
 use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -88,12 +89,11 @@ impl OutputFlags {
         )
     }
 
-    /// Whether one of the files may be standard output, which nothing else must then write to.
-    pub(crate) fn may_use_stdout(&self) -> bool {
-        [&self.outputs, &self.report, &self.dump_value_hashes]
-            .into_iter()
-            .flatten()
-            .any(|path| path.exists() && !path.is_file())
+    /// Whether one of the files is standard output, which nothing else must then write to.
+    pub(crate) fn uses_stdout(&self) -> bool {
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let files = [&self.outputs, &self.report, &self.dump_value_hashes].into_iter().flatten();
+        files.filter_map(|path| identity(path)).any(|file| Some(file) == identity(Path::new("/dev/stdout")))
     }
 
     /// The line with which XLA's runner starts each file. With --outputs, standard output may be the results.

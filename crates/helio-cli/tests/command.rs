@@ -320,5 +320,24 @@ fn a_callback_warns_at_load_and_prints_or_fails_when_reached() {
     let folder = Folder::with(&[("m.mlir", module), ("good", &x(1.0)), ("bad", &x(-1.0))]);
     let output = folder.helio("run m.mlir --inputs=good", 0, "make_stablehlo_fixtures.py:57: f32[2] {2, 3}");
     assert_eq!(output.matches("warning: the Python callback at").count(), 2, "{output}");
-    folder.helio("run m.mlir --inputs=bad", 1, "callback at make_stablehlo_fixtures.py:58 was reached");
+    folder.helio("run m.mlir --inputs=bad", 1, "callback@make_stablehlo_fixtures.py:58");
+}
+
+#[test]
+fn weights_keep_their_positions_and_an_unnamed_array_takes_a_free_one() {
+    let module = b"e { a = s8[] parameter(0)  b = s8[] parameter(1)  c = s8[] parameter(2)
+        r.1 = s8[3] concatenate(s8[1] reshape(a), s8[1] reshape(b), s8[1] reshape(c)), dimensions={0} }";
+    let [ten, twenty, thirty] = [10, 20, 30].map(|value| npy("|i1", "False", "", &[value]));
+    let (first, second, named) = (npz("arr_0.npy", &ten), npz("arr_1.npy", &twenty), npz("a.npy", &ten));
+    let files: [(_, &[_]); 6] = [
+        ("n.hlo", module),
+        ("first", &first),
+        ("second", &second),
+        ("named", &named),
+        ("20", &twenty),
+        ("30", &thirty),
+    ];
+    for flags in ["--weights=first --weights=second --inputs=30", "--inputs=20 --inputs=named --inputs=30"] {
+        Folder::with(&files).helio(&format!("run n.hlo {flags}"), 0, "s8[3] {10, 20, 30}");
+    }
 }

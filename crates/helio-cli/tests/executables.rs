@@ -379,7 +379,7 @@ fn a_bundle_picks_its_entry_by_the_arguments() {
     folder.helio("run all --inputs=x3", 0, "result 0: f32[] {6528.0}");
     folder.helio("run all --inputs=x2", 1, "it has b=1,3");
     folder.helio("run all --sizes=b=3", 0, "result 1: f32[3,256]");
-    folder.helio("run all --sizes=b=3 --multipass_profiling --trace_dump_to=trace", 0, "");
+    folder.helio("run all --sizes=b=3 --multipass_profiling --trace_dump_to=trace", 0, "(make_stablehlo_fixtures.py:");
     assert!(String::from_utf8(folder.read("trace")).unwrap().contains("jit(dense)/dot_general"));
     folder.helio("run all --weights=w", 1, "--weights cannot change an executable");
     let description = folder.inspect("all");

@@ -59,7 +59,7 @@ impl Handler {
         call: &hlo_ir::CustomCall,
         registry: &CustomCallRegistry,
     ) -> Result<Self, CustomCallError> {
-        let Instruction { operands, shape, .. } = &computation[id];
+        let Instruction { name, operands, shape, .. } = &computation[id];
         let (operand_shape, shape) = match &call.operand_layouts {
             Some(layouts) => (Shape::tuple(layouts.iter().cloned()), shape.clone()),
             None => (
@@ -76,7 +76,8 @@ impl Handler {
         let no_machine = TargetMachineOptions::new("interpreter", "", "");
         let site =
             CallSite::new(&call.target, &call.backend_config, operands.clone(), results.clone(), &no_machine.into());
-        Ok(Self { call: registry.instantiate(Platform::Cpu, site)?, operands, results, aliases: aliases.collect() })
+        let call = registry.instantiate(Platform::Cpu, site.of_instruction(name))?;
+        Ok(Self { call, operands, results, aliases: aliases.collect() })
     }
 
     pub(crate) fn run(&self, instruction: &Instruction, operands: Vec<Value>) -> Result<Value> {

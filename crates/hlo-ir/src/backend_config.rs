@@ -98,23 +98,6 @@ impl Attributes {
         Self { text: text.into(), entries: entries.into(), malformed_column }
     }
 
-    /// Adds a string, unless the text is not a dictionary or has that name already.
-    #[doc(hidden)]
-    pub fn with_string(&self, name: &str, value: &str) -> Self {
-        let text = self.text.trim();
-        let is_dictionary = !self.entries.is_empty() || matches!(text, "" | "{}");
-        if !is_dictionary || self.get(name).is_some() {
-            return self.clone();
-        }
-        let escaped = |byte: u8| match byte {
-            b' '..=b'~' if !matches!(byte, b'"' | b'\\') => char::from(byte).to_string(),
-            _ => format!("\\{byte:02X}"),
-        };
-        let others = between(text, "{", "}").filter(|_| !self.entries.is_empty()).map(|others| format!("{others}, "));
-        let value: String = value.bytes().map(escaped).collect();
-        Self::parse(&format!("{{{}{name} = \"{value}\"}}", others.unwrap_or_default()))
-    }
-
     /// The whole text.
     pub fn raw(&self) -> &str {
         &self.text

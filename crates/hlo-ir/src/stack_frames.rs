@@ -25,7 +25,7 @@ impl StackFrames {
         if self.frames.is_empty() {
             return module;
         }
-        edit_custom_calls(module, |_, metadata| {
+        edit_custom_calls(module, |_, _, metadata| {
             if let Some((file, line)) =
                 self.source_of(metadata.stack_frame_id).filter(|_| metadata.source_file.is_empty())
             {

@@ -16,6 +16,8 @@ use crate::profile::ThunkTotals;
 pub struct OpProfile {
     name: String,
     source_name: Option<String>,
+    /// `file:line` in the user's program.
+    pub(crate) source_line: Option<String>,
     /// The op's main instruction, if the executable records it.
     pub(crate) instruction: Option<InstructionRef>,
     /// The names of the other instructions.
@@ -32,19 +34,15 @@ impl OpProfile {
         let module = &program.debug_info.module;
         let instructions = origin.instructions.iter().map(|&(computation, id)| &module[computation][id]);
         let mut names = instructions.clone().map(|instruction| instruction.name.to_string());
-        let source_name =
-            instructions.filter_map(|instruction| instruction.annotations.as_ref()).find_map(|annotations| {
-                match &annotations.metadata {
-                    metadata if !metadata.op_name.is_empty() => Some(metadata.op_name.clone()),
-                    metadata if !metadata.source_file.is_empty() => {
-                        Some(format!("{}:{}", metadata.source_file, metadata.source_line))
-                    }
-                    _ => None,
-                }
-            });
+        let mut metadata = instructions.filter_map(|instruction| Some(&instruction.annotations.as_ref()?.metadata));
+        let metadata = metadata.find(|metadata| !metadata.op_name.is_empty() || !metadata.source_file.is_empty());
+        let located = metadata.filter(|metadata| !metadata.source_file.is_empty());
+        let source_line = located.map(|metadata| format!("{}:{}", metadata.source_file, metadata.source_line));
+        let op_name = metadata.map(|metadata| metadata.op_name.clone()).filter(|name| !name.is_empty());
         Self {
             name: names.next().unwrap_or_else(|| thunk.name.clone()),
-            source_name,
+            source_name: op_name.or_else(|| source_line.clone()),
+            source_line,
             instruction: origin.instructions.first().copied(),
             companions: names.collect(),
             cost: match program.has_exact_origins && !origin.instructions.is_empty() {

@@ -27,6 +27,7 @@ mod interface;
 mod ir;
 pub mod limits;
 mod size;
+mod size_values;
 mod symbols;
 mod text;
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use hlo_ir::sharding::Mesh;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::{Error, Result, bail, ensure};
-use crate::ir::{Attribute, FunctionType, Locations, Name, Operation, Type, Unit};
+use crate::ir::{Attribute, FunctionType, Locations, Name, Operation, Type, Unit, Value};
+use crate::size_values::{data_operand_count, size_values};
 
 pub(crate) struct Symbols {
     /// The `builtin.module`, for its attributes.
@@ -21,6 +22,8 @@ pub(crate) struct Symbols {
     pub(crate) size: usize,
     /// Whether the conversion has to follow the values of small integers, because something may depend on them.
     pub(crate) tracks_values: bool,
+    /// The values that a size may be computed from, if values are tracked.
+    pub(crate) size_values: FxHashSet<Value>,
 }
 
 impl Symbols {
@@ -31,9 +34,18 @@ impl Symbols {
             module = operations.remove(0);
             operations = module.regions.pop().unwrap_or_default().operations;
         }
-        let (functions, meshes) = Default::default();
-        let mut symbols =
-            Self { module, functions, meshes, value_types, locations, resources, size: 0, tracks_values: false };
+        let (functions, meshes, size_values) = Default::default();
+        let mut symbols = Self {
+            module,
+            functions,
+            meshes,
+            value_types,
+            locations,
+            resources,
+            size: 0,
+            tracks_values: false,
+            size_values,
+        };
         symbols.survey(&operations);
         for op in operations {
             let name = symbols.check_symbol(&op).map_err(|error| symbols.place(&op, error))?;
@@ -42,6 +54,9 @@ impl Symbols {
             } else {
                 symbols.functions.insert(name, op);
             }
+        }
+        if symbols.tracks_values {
+            symbols.size_values = self::size_values(&symbols, symbols.functions.values());
         }
         Ok(symbols)
     }
@@ -110,24 +125,7 @@ pub(crate) fn function_type(function: &Operation) -> Result<&FunctionType> {
 }
 
 fn needs_values(op: &Operation) -> bool {
-    match op.name.strip_prefix("stablehlo.").unwrap_or(&op.name) {
-        "dynamic_broadcast_in_dim"
-        | "dynamic_conv"
-        | "dynamic_gather"
-        | "dynamic_iota"
-        | "dynamic_pad"
-        | "dynamic_reshape"
-        | "real_dynamic_slice"
-        | "get_dimension_size"
-        | "set_dimension_size"
-        | "rng" => true,
-        "custom_call" => {
-            let target = op.get("call_target_name").and_then(Attribute::string);
-            target.is_some_and(|target| &**target == "shape_assertion" || target.starts_with("stablehlo.dynamic_"))
-                || op.get("indices_of_shape_operands").is_some()
-        }
-        // The index of the platform selects branches.
-        "func.func" => op.of_port("arg_attrs", 0, "jax.global_constant").is_some(),
-        _ => false,
-    }
+    // The index of the platform, which selects branches, is such a constant.
+    let has_global = &*op.name == "func.func" && op.of_port("arg_attrs", 0, "jax.global_constant").is_some();
+    has_global || data_operand_count(op).is_some()
 }

@@ -42,6 +42,17 @@ fn errors_name_the_place_and_the_cause() {
             Unsupported,
             "2:1: func.call @main: the recursive",
         ),
+        ("%0 = stablehlo.reverse %x, axes = [0] : tensor<2xf32>", Invalid, "2:28: the op has no such attribute"),
+        (
+            "%0 = \"stablehlo.reverse\"(%x) {dimension = array<i64: 0>} : (tensor<2xf32>) -> tensor<2xf32>",
+            Invalid,
+            "2:1: stablehlo.reverse: the attribute `dimensions` is missing",
+        ),
+        (
+            "%0 = stablehlo.compare LT, %x, %x, TOTAL_ORDER : (tensor<2xf32>, tensor<2xf32>) -> tensor<2xi1>",
+            Invalid,
+            "2:1: stablehlo.compare: the attribute `compare_type` cannot be TOTAL_ORDER",
+        ),
         ("%0 = stablehlo.frob %x : tensor<2xf32>", Unsupported, "2:1: stablehlo.frob: this op is not supported"),
         ("%0 = arith.addf %x, %x : tensor<2xf32>", Unsupported, "2:6: the op `arith.addf` is not supported"),
         (
@@ -68,6 +79,9 @@ fn call_chain(length: usize, calls: usize) -> String {
     );
     for level in 0..length {
         writeln!(text, "func.func @f{level}(%n: {TYPE}) {{ %twice = stablehlo.add %n, %n : {TYPE}").unwrap();
+        // Only a value that a size or an assertion depends on makes a new version of a function.
+        text += "%yes = stablehlo.constant dense<true> : tensor<i1>\n";
+        writeln!(text, "stablehlo.custom_call @shape_assertion(%yes, %n) : (tensor<i1>, {TYPE}) -> ()").unwrap();
         for call in 0..if level + 1 < length { calls } else { 0 } {
             writeln!(text, "%c{call} = stablehlo.constant dense<{call}> : {TYPE}").unwrap();
             writeln!(text, "%v{call} = stablehlo.add %twice, %c{call} : {TYPE}").unwrap();

@@ -3,6 +3,7 @@
 mod npy;
 mod safetensors;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
@@ -43,18 +44,26 @@ impl Stored {
     }
 }
 
-/// Returns the array that the files have for each parameter. Arrays go by name, or as `arr_N` by position. The positions
-/// of a file continue from those of the files before it, and an `.npy` file is one such array.
+/// Returns the array that the files have for each parameter. Arrays go by name, or as `arr_N` by position.
+///
+/// If all parameters are wanted, the positions of a file continue from those of the files before it. An `.npy` file
+/// takes the next position that has no array by name.
 pub(crate) fn read(paths: &[PathBuf], parameters: &Parameters, wanted: Wanted) -> Result<Vec<Option<Buffer>>> {
+    let files = paths.iter().map(|path| read_file(path).with_context(|| path.display().to_string()));
+    let files = files.collect::<Result<Vec<_>>>()?;
+    let position_in = |key: &str| Some(key.strip_prefix("arr_")?.parse::<u32>().ok()? as usize);
+    let keys = files.iter().flatten().filter_map(|(key, _)| key.as_deref());
+    let named: HashSet<_> = parameters.positions(keys.filter(|key| position_in(key).is_none())).collect();
     let (mut arrays, mut next_position) = (Vec::new(), 0usize);
-    for path in paths {
-        let first_position = next_position;
-        for (mut name, array) in read_file(path).with_context(|| path.display().to_string())? {
-            if let Some(position) = name.strip_prefix("arr_").and_then(|number| number.parse::<u32>().ok()) {
-                let position = first_position + position as usize;
-                (name, next_position) = (format!("arr_{position}"), next_position.max(position + 1));
-            }
-            arrays.push((name, array));
+    for file in files {
+        let first_position = if wanted == Wanted::All { next_position } else { 0 };
+        for (key, array) in file {
+            let position = match &key {
+                Some(key) => position_in(key).map(|position| first_position + position),
+                None => (next_position..).find(|position| !named.contains(position)),
+            };
+            next_position = next_position.max(position.map_or(0, |position| position + 1));
+            arrays.push((position.map(|position| format!("arr_{position}")).or(key).unwrap_or_default(), array));
         }
     }
     let placed = parameters.place(arrays, wanted, |parameter, array| array.misfit(parameter));
@@ -64,14 +73,16 @@ pub(crate) fn read(paths: &[PathBuf], parameters: &Parameters, wanted: Wanted) -
     placed.with_context(files)?.into_iter().zip(&parameters.0).map(|pair| buffer(pair).transpose()).collect()
 }
 
-fn read_file(path: &Path) -> Result<Vec<(String, Stored)>> {
+/// The array of an `.npy` file has no name.
+fn read_file(path: &Path) -> Result<Vec<(Option<String>, Stored)>> {
     let mut file = BufReader::new(File::open(path)?);
-    match file.fill_buf()? {
-        start if start.starts_with(npy::MAGIC) => Ok(vec![("arr_0".to_owned(), npy::read(file)?)]),
-        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => read_npz(file),
-        [_, _, _, _, _, _, _, _, b'{', ..] => safetensors::read(&std::fs::read(path)?),
+    let named = match file.fill_buf()? {
+        start if start.starts_with(npy::MAGIC) => return Ok(vec![(None, npy::read(file)?)]),
+        [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => read_npz(file)?,
+        [_, _, _, _, _, _, _, _, b'{', ..] => safetensors::read(&std::fs::read(path)?)?,
         _ => bail!("this is not an .npz, .npy or safetensors file"),
-    }
+    };
+    Ok(named.into_iter().map(|(name, array)| (Some(name), array)).collect())
 }
 
 fn read_npz(file: impl Read + Seek) -> Result<Vec<(String, Stored)>> {

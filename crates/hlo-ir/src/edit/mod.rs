@@ -14,15 +14,15 @@ pub use parameters::bind_parameters;
 
 use crate::{Computation, ComputationId, CustomCall, InstrId, Instruction, Literal, Metadata, Module, Op, Shape};
 
-/// Lets `edit` change each custom call that has annotations, and its metadata. The module need not be verified.
-pub fn edit_custom_calls(module: Module, mut edit: impl FnMut(&mut CustomCall, &mut Metadata)) -> Module {
+/// Lets `edit` change the name and the metadata of each custom call that has annotations. The module need not be verified.
+pub fn edit_custom_calls(module: Module, mut edit: impl FnMut(&CustomCall, &mut Arc<str>, &mut Metadata)) -> Module {
     let (config, computations, entry) = module.into_parts();
     let edited = computations.into_iter().map(|computation| {
         let (name, root) = (computation.name().clone(), computation.root());
         let mut instructions = computation.into_instructions();
         for instruction in &mut instructions {
-            if let (Op::CustomCall(call), Some(annotations)) = (&mut instruction.op, &mut instruction.annotations) {
-                edit(call, &mut Arc::make_mut(annotations).metadata);
+            if let (Op::CustomCall(call), Some(annotations)) = (&instruction.op, &mut instruction.annotations) {
+                edit(call, &mut instruction.name, &mut Arc::make_mut(annotations).metadata);
             }
         }
         Computation::new(name, instructions, root)

@@ -47,7 +47,7 @@ pub(crate) fn write_table(profile: &Profile, f: &mut fmt::Formatter<'_>) -> fmt:
                 None => UNKNOWN.into(),
             },
         ));
-        cells.push(only.and_then(OpProfile::source_name).map(printable).unwrap_or_default());
+        cells.push(only.and_then(source).as_deref().map(printable).unwrap_or_default());
         cells
     };
     let mut header = ["op", "runs", "ms", "share", "GFLOP/s", "GB/s"].map(String::from).to_vec();
@@ -83,4 +83,13 @@ fn write_aligned(rows: &[Vec<String>], f: &mut fmt::Formatter<'_>) -> fmt::Resul
         writeln!(f, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
     }
     Ok(())
+}
+
+/// The op's name in the framework, and its line without the file's folders.
+fn source(op: &OpProfile) -> Option<String> {
+    let name = op.source_name()?;
+    Some(match op.source_line.as_deref().filter(|&line| line != name).and_then(|line| line.rsplit('/').next()) {
+        Some(line) => format!("{name} ({line})"),
+        None => name.to_owned(),
+    })
 }

@@ -89,6 +89,9 @@ impl<'p> Events<'p> {
         // A worker's events name no op to XProf, which would count the op's time once more for each.
         if role == ThreadRole::Driver {
             text("tf_op", format!("{}:", op.source_name().unwrap_or(op.name())));
+            if let Some(line) = &op.source_line {
+                text("source", line.clone());
+            }
             if op.instruction.is_some() {
                 text("hlo_op", op.name().into());
                 text("hlo_module", program.debug_info.module.config().name.clone());

@@ -24,7 +24,12 @@ pub(super) struct Version {
 
 impl<'a> Converter<'a> {
     pub(super) fn call(&mut self, function: &'a str, arguments: &[ValueId]) -> Result<Values> {
-        let call = Call { function, shapes: self.shapes(arguments)?, constants: self.constants(arguments) };
+        let mut constants = self.constants(arguments);
+        for (constant, slot) in constants.iter_mut().zip(self.symbols.function(function)?.region(0)?.arguments.clone())
+        {
+            constant.take_if(|_| !self.symbols.size_values.contains(&slot));
+        }
+        let call = Call { function, shapes: self.shapes(arguments)?, constants };
         let Version { computation, constants } = self.version(call)?;
         let called = self.add(Op::Call { to_apply: computation }, arguments)?;
         let results = self.unpack(called, constants.len())?;

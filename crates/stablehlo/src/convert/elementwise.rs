@@ -115,7 +115,8 @@ impl Converter<'_> {
                 lhs.apply(UnaryOp::Real).equals(rhs.apply(UnaryOp::Real)).select(by(UnaryOp::Imag), by(UnaryOp::Real))
             });
         }
-        let is_total = element.is_float() && op.string("compare_type").is_ok_and(|kind| &**kind == "TOTALORDER");
+        let kinds = ["NOTYPE", "FLOAT", "SIGNED", "UNSIGNED", "TOTALORDER"].map(|kind| (kind, kind == "TOTALORDER"));
+        let is_total = op.get("compare_type").is_some() && op.choice("compare_type", &kinds)? && element.is_float();
         self.add(Op::Compare { direction, order: if is_total { Order::Total } else { Order::Partial } }, &operands)
     }
 

@@ -42,7 +42,10 @@ pub(crate) fn convert(
         let Some(value) = global.value.or_else(given) else {
             return Err(Error::new(
                 ErrorKind::Sizes,
-                format_args!("the shapes do not give the value of `{}`", global.name),
+                format_args!(
+                    "the shapes do not give the value of `{}`; read the serialized export, or give a size for every variable",
+                    global.name
+                ),
             ));
         };
         let element = symbols.value_types[slots.start + global.position].tensor()?.element.storage()?;

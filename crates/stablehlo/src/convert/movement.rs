@@ -34,7 +34,11 @@ impl Converter<'_> {
                 self.broadcast(operand, (leading.len()..dims.len()).collect(), &dims)?
             }
             "transpose" => self.add(Op::Transpose { permutation: op.dims("permutation")? }, operands)?,
-            "reverse" => self.add(Op::Reverse { dimensions: op.dims("dimensions")? }, operands)?,
+            "reverse" => {
+                // No check of the result's type would notice a misspelled name.
+                let dimensions = op.required("dimensions", "a short list of integers from 0", Attribute::dims)?;
+                self.add(Op::Reverse { dimensions }, operands)?
+            }
             "concatenate" => self.add(Op::Concatenate { dimension: op.index("dimension")? }, operands)?,
             "slice" => {
                 let ranges = [op.dims("start_indices")?, op.dims("limit_indices")?, op.dims("strides")?];

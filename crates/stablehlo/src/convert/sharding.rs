@@ -81,12 +81,13 @@ impl<'a> Converter<'a> {
             | "reduce_scatter"
             | "sharded_to_unreduced"
             | "replicated_to_unreduced" => {
-                let shardy = shardings(op.get("sharding").or_else(|| op.get("out_sharding")))?;
-                Ok(smallvec![self.request(
-                    "Sharding",
-                    site.operands::<1>()?[0],
-                    Notes { shardy, ..Notes::default() }
-                )?])
+                let ([operand], shardy) =
+                    (site.operands()?, shardings(op.get("sharding").or_else(|| op.get("out_sharding")))?);
+                // Under an explicit mesh, JAX constrains even the sizes, which have to stay known.
+                if site.name == "sharding_constraint" && self.known(operand).is_some() {
+                    return Ok(smallvec![operand]);
+                }
+                Ok(smallvec![self.request("Sharding", operand, Notes { shardy, ..Notes::default() })?])
             }
             _ => site.unknown(),
         }

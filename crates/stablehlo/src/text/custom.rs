@@ -9,9 +9,9 @@ use super::{Argument, Parser};
 use crate::error::{Error, Result};
 use crate::ir::{Attribute, FunctionType, Operation, Type};
 
-/// The name of the attribute that the custom form of `op` calls `key`.
-fn attribute_name<'a>(op: &str, key: &'a str) -> &'a str {
-    match (op.strip_prefix("stablehlo.").unwrap_or(op), key) {
+/// The name of the attribute that the custom form of `op` calls `key`, if it has such a key.
+fn attribute_name<'a>(op: &str, key: &'a str) -> Option<&'a str> {
+    Some(match (op.strip_prefix("stablehlo.").unwrap_or(op), key) {
         ("iota" | "dynamic_iota", "dim") => "iota_dimension",
         (_, "dim") => "dimension",
         ("transpose", "dims") => "permutation",
@@ -33,8 +33,11 @@ fn attribute_name<'a>(op: &str, key: &'a str) -> &'a str {
         (_, "lhs_dilate") => "lhs_dilation",
         (_, "rhs_dilate") => "rhs_dilation",
         (_, "reverse") => "window_reversal",
-        _ => key,
-    }
+        ("reduce", "dimensions") | ("dot_general", "algorithm") | ("cholesky", "lower") => key,
+        ("convolution" | "dynamic_conv", "dim_numbers") => key,
+        _ if op.starts_with("chlo.") => key,
+        _ => return None,
+    })
 }
 
 impl<'a> Parser<'a> {
@@ -142,6 +145,7 @@ impl<'a> Parser<'a> {
             }
             _ => {}
         }
+        let start = self.cursor;
         let key = self.cursor.word("an operand, an attribute or `:`")?;
         if &*op.name == "stablehlo.compare" {
             let name = if op.operands.is_empty() { "comparison_direction" } else { "compare_type" };
@@ -162,7 +166,7 @@ impl<'a> Parser<'a> {
             _ if matches!(self.cursor.peek(), b'0'..=b'9' | b'-') => Attribute::i64(self.cursor.signed()?),
             _ => self.attribute()?,
         };
-        let name = attribute_name(&op.name, key);
+        let name = attribute_name(&op.name, key).ok_or_else(|| start.invalid("the op has no such attribute"))?;
         self.set(op, name, value);
         Ok(())
     }

@@ -300,7 +300,7 @@ impl<'a> Parser<'a> {
         self.cursor.expect(b'{')?;
         let outer_count = self.shadowed.len();
         let region = self.nested(|parser| {
-            if arguments.is_empty() && parser.cursor.peek() == b'^' {
+            if arguments.iter().all(|argument| argument.name.is_empty()) && parser.cursor.peek() == b'^' {
                 parser.cursor.name_after(b'^')?;
                 if parser.cursor.peek() == b'(' {
                     arguments = parser.argument_list()?;
