@@ -180,3 +180,21 @@ fn a_function_is_copied_for_its_sizes_and_not_for_other_integers() {
     assert_eq!(module.to_string().matches(" broadcast(").count(), 1, "{module}");
     assert_eq!(run(module, Vec::new())[0].as_slice::<i32>().unwrap(), [55, 56, 57]);
 }
+
+#[test]
+fn select_and_scatter_may_add_in_a_wider_type() {
+    let (narrow, wide) = ("tensor<i8>", "tensor<i32>");
+    let body = format!(
+        "%x = stablehlo.constant dense<[1, 5, 2]> : tensor<3xi8>
+        %source = stablehlo.constant dense<100> : tensor<2xi8>
+        %zero = stablehlo.constant dense<0> : {narrow}
+        %r = \"stablehlo.select_and_scatter\"(%x, %source, %zero) ({{ ^bb0(%a: {narrow}, %b: {narrow}):
+            %keeps = stablehlo.compare GE, %a, %b : ({narrow}, {narrow}) -> tensor<i1>
+            stablehlo.return %keeps : tensor<i1>
+        }}, {{ ^bb0(%a: {wide}, %b: {wide}):
+            %sum = stablehlo.add %a, %b : {wide}
+            stablehlo.return %sum : {wide}
+        }}) {{window_dimensions = array<i64: 2>}} : (tensor<3xi8>, tensor<2xi8>, {narrow}) -> tensor<3xi32>"
+    );
+    assert_eq!(evaluate(&body, "tensor<3xi32>"), [0.0, 200.0, 0.0]);
+}

@@ -130,6 +130,28 @@ fn each_set_of_buffers_has_its_own_graph_and_old_ones_are_destroyed() {
 }
 
 #[test]
+fn calls_that_donate_different_arguments_do_not_share_a_graph() {
+    let (rig, options) = (Rig::new(), ExecuteOptions::default());
+    let shapes = vec![ArrayShape::new(ElementType::S32, &[4]); 3];
+    let middle = Slice { allocation: Allocation::Parameter(1), ..INPUT };
+    let thunks = vec![add(middle, TEMP, 1), add(TEMP, TEMP, 10), copy(TEMP, OUTPUT)];
+    let signature = Signature::new(&shapes, &shapes[..2], &[(0, 0), (1, 2)]).unwrap();
+    let executable = rig.try_load(program(thunks), signature).unwrap();
+    let [p, q, mut first] = [100, 200, 0].map(|value| executable.upload(vector([value; 4])).unwrap());
+    let mut second = None;
+    for _ in 0..3 {
+        drop(second.take());
+        let mut results = executable.execute_resident(vec![first.into(), (&p).into(), (&q).into()], &options).unwrap();
+        (second, first) = (results.pop(), results.remove(0));
+        assert_eq!(values(&first), [111; 4]);
+    }
+    // This call has the same buffers in the same order, but the one that is missing from the arguments is the last.
+    drop(first);
+    let results = executable.execute_resident(vec![(&p).into(), (&q).into(), second.unwrap().into()], &options);
+    assert_eq!(values(&results.unwrap()[0]), [211; 4]);
+}
+
+#[test]
 fn counted_loops_make_every_trip_and_read_nothing_back() {
     for (outer, inner) in [(0, 5), (5, 0), (1, 1), (3, 7), (2, 128), (129, 1), (3, 300), (70, 9)] {
         let rig = Rig::new();

@@ -100,6 +100,10 @@ impl<'a> Converter<'a> {
     pub(super) fn computation(&mut self, role: &str, region: &'a Region, shapes: Vec<Shape>) -> Result<ComputationId> {
         let constants = vec![None; shapes.len()];
         let closure = self.closure(region, shapes, &constants)?;
+        self.define_without_captures(role, closure)
+    }
+
+    pub(super) fn define_without_captures(&mut self, role: &str, closure: Closure) -> Result<ComputationId> {
         let captures = |_| {
             Error::unsupported(format_args!("a {role} that uses values from outside, other than scalar constants,"))
         };

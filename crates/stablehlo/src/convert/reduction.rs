@@ -66,7 +66,10 @@ fn scatter(op: &Operation, combiner: ComputationId) -> Result<Op> {
 
 impl<'a> Converter<'a> {
     pub(super) fn reduction(&mut self, op: &'a Operation, site: &Site) -> Result<Values> {
-        let first = self.scalar_computation(site.name, op.region(0)?)?;
+        let first = match site.name {
+            "select_and_scatter" => self.selector(op.region(0)?, site.result_element()?)?,
+            _ => self.scalar_computation(site.name, op.region(0)?)?,
+        };
         let second = op.regions.get(1).map(|region| self.scalar_computation(site.name, region)).transpose()?;
         self.apply_regions(site, first, second)
     }
@@ -97,7 +100,7 @@ impl<'a> Converter<'a> {
                 scatter(op, first)?
             }
             ("select_and_scatter", Some(scatter)) => {
-                promote(&mut (1..3))?;
+                promote(&mut (0..3))?;
                 Op::SelectAndScatter { window: window(op)?, select: first, scatter }
             }
             ("sort", _) => {
@@ -117,6 +120,19 @@ impl<'a> Converter<'a> {
     pub(super) fn scalar_computation(&mut self, role: &str, region: &'a Region) -> Result<ComputationId> {
         let shapes = self.symbols.value_types[region.arguments.clone()].iter().map(Type::static_shape);
         self.computation(role, region, shapes.collect::<Result<_>>()?)
+    }
+
+    /// HLO's `select-and-scatter` has one type throughout. If the scattering region works in a wider type than the
+    /// operand has, the operand is widened, and this computation narrows it back exactly before it selects.
+    fn selector(&mut self, region: &'a Region, wide: ElementType) -> Result<ComputationId> {
+        let parameters = self.builder.open(vec![Shape::array(wide, &[]); region.arguments.len()])?;
+        let narrow = |(&parameter, slot): (_, usize)| {
+            self.convert_to(parameter, self.symbols.value_types[slot].tensor()?.element.storage()?)
+        };
+        let arguments = parameters.iter().zip(region.arguments.clone()).map(narrow).collect::<Result<Values>>()?;
+        let results = self.inline(region, &arguments)?;
+        let closure = self.builder.close(&results)?;
+        self.define_without_captures("select_and_scatter", closure)
     }
 
     /// A computation that adds two scalars.
