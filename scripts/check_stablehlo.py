@@ -135,7 +135,9 @@ def compare(check: Check, actual: np.ndarray, expected: np.ndarray) -> None:
             raise Excused("beyond upstream's tolerance, but within 8 epsilons of the largest value")
     if not good.all():
         first = int(np.argmin(good))
-        raise Failure(f"{(~good).sum()} of {good.size} differ: element {first} is {actual[first]}, not {expected[first]}")
+        raise Failure(
+            f"{(~good).sum()} of {good.size} differ: element {first} is {actual[first]}, not {expected[first]}"
+        )
 
 
 def spread_over_devices(text: str) -> tuple[str, list[str], dict[str, int]]:
@@ -145,10 +147,17 @@ def spread_over_devices(text: str) -> tuple[str, list[str], dict[str, int]]:
     name, operands, grid, operand_types, result_types = found.groups()
     programs = [re.findall(r"@\w+", row) for row in re.findall(r"\[([^][]*)\]", grid)]
     replicas, partitions = len(programs), len(programs[0])
-    values, types, results = re.findall(VALUE, operands), re.findall(TENSOR, operand_types), re.findall(TENSOR, result_types)
+    values, types, results = (
+        re.findall(VALUE, operands),
+        re.findall(TENSOR, operand_types),
+        re.findall(TENSOR, result_types),
+    )
     taken, given = len(values) // (replicas * partitions), len(results) // (replicas * partitions)
     own_types, chosen = ", ".join(types[:taken]), ", ".join(f"%own#{i}" for i in range(taken))
-    branches = [f"{{ stablehlo.return {', '.join(values[i : i + taken])} : {own_types} }}" for i in range(0, len(values), taken or 1)]
+    branches = [
+        f"{{ stablehlo.return {', '.join(values[i : i + taken])} : {own_types} }}"
+        for i in range(0, len(values), taken or 1)
+    ]
     code = f"""%replica = stablehlo.replica_id : tensor<ui32>
         %partition = stablehlo.partition_id : tensor<ui32>
         %partitions = stablehlo.constant dense<{partitions}> : tensor<ui32>
@@ -156,14 +165,24 @@ def spread_over_devices(text: str) -> tuple[str, list[str], dict[str, int]]:
         %device = stablehlo.add %row, %partition : tensor<ui32>
         %index = stablehlo.convert %device : (tensor<ui32>) -> tensor<i32>
     """
-    code += f'%own:{taken} = "stablehlo.case"(%index) ({", ".join(branches)}) : (tensor<i32>) -> ({own_types})\n' * bool(taken)
-    code += f"%out:{given} = " * bool(given) + f"func.call {programs[0][0]}({chosen}) : ({own_types}) -> ({', '.join(results[:given])})"
+    code += (
+        f'%own:{taken} = "stablehlo.case"(%index) ({", ".join(branches)}) : (tensor<i32>) -> ({own_types})\n'
+        * bool(taken)
+    )
+    code += (
+        f"%out:{given} = " * bool(given)
+        + f"func.call {programs[0][0]}({chosen}) : ({own_types}) -> ({', '.join(results[:given])})"
+    )
     devices = {f"{name}#{index}": index // given for index in range(len(results))}
     for index in range(len(results)):
         code += f"\n{name}_{index} = stablehlo.optimization_barrier %out#{index % given} : {results[index]}"
     rest = re.sub(rf"{name}#(\d+)", rf"{name}_\1", re.sub(rf"{name}(?![#\w])", f"{name}#0", text[found.end() :]))
     flags = [f"--num_replicas={replicas}", f"--num_partitions={partitions}", "--is_spmd_partitioned_module"]
-    return text[: found.start()] + code + rest, flags, {key.replace("#", "_"): device for key, device in devices.items()}
+    return (
+        text[: found.start()] + code + rest,
+        flags,
+        {key.replace("#", "_"): device for key, device in devices.items()},
+    )
 
 
 def run_checks(helio: Helio, text: str) -> None:
@@ -181,13 +200,20 @@ def run_checks(helio: Helio, text: str) -> None:
 
     def keep(found: re.Match[str]) -> str:
         kind = (found["call"] or found["op"]).removesuffix("_const")
-        actual, expected, tensor = found["lhs"] or found["actual"], found["rhs"] or found["expected"], found["operand"] or found["type"]
+        actual, expected, tensor = (
+            found["lhs"] or found["actual"],
+            found["rhs"] or found["expected"],
+            found["operand"] or found["type"],
+        )
         written = re.search(r"(?:tolerance|max_ulp_difference) = ([\d.e+-]+)", found[0])
         default = 3 if kind == "expect_close" else 1e-3 if found["call"] == "expect_almost_eq" else 1e-4
         checks.append(Check(kind, dtype_of(tensor), float(written[1]) if written else default, devices.get(actual)))
         code = ""
         if expected.startswith("dense"):
-            code, expected = f"%expected{len(checks)} = stablehlo.constant {expected} : {tensor}", f"%expected{len(checks)}"
+            code, expected = (
+                f"%expected{len(checks)} = stablehlo.constant {expected} : {tensor}",
+                f"%expected{len(checks)}",
+            )
         returned.extend([(actual, tensor), (expected, tensor)])
         return code + "\0"
 
@@ -213,11 +239,16 @@ def with_sizes(text: str, sizes: tuple[int, ...]) -> tuple[str, list[str]]:
     remaining = iter(sizes)
     static = [re.sub(r"\?", lambda _: str(next(remaining)), tensor) for tensor in types[variables:]]
     outputs = ", ".join(f"%out#{index}" for index in range(results.count("tensor<")))
+    parameters = ", ".join(f"%in{i}: {tensor}" for i, tensor in enumerate(static))
+    arguments = ", ".join(f"%v{i}" for i in range(len(types)))
     lines = [
-        f"func.func public @main({', '.join(f'%in{i}: {tensor}' for i, tensor in enumerate(static))}) -> ({results}) {{",
+        f"func.func public @main({parameters}) -> ({results}) {{",
         *(f"%v{i} = stablehlo.constant dense<3> : tensor<i64>" for i in range(variables)),
-        *(f"%v{variables + i} = stablehlo.convert %in{i} : ({t}) -> {types[variables + i]}" for i, t in enumerate(static)),
-        f"%out:{results.count('tensor<')} = call @inner({', '.join(f'%v{i}' for i in range(len(types)))}) : ({', '.join(types)}) -> ({results})",
+        *(
+            f"%v{variables + i} = stablehlo.convert %in{i} : ({t}) -> {types[variables + i]}"
+            for i, t in enumerate(static)
+        ),
+        f"%out:{results.count('tensor<')} = call @inner({arguments}) : ({', '.join(types)}) -> ({results})",
         f"return {outputs} : {results}",
         "}",
         signature[0].replace("public @main", "private @inner"),
@@ -247,7 +278,9 @@ def run_dynamic(helio: Helio, text: str) -> None:
 
     def argument(tensor: str) -> np.ndarray:
         dtype, dims = dtype_of(tensor), [int(size) for size in re.findall(r"(\d+)x", tensor)]
-        return np.asarray(random.uniform(0.1, 0.9, dims) if dtype.kind not in "biu" else random.integers(0, 3, dims), dtype)
+        return np.asarray(
+            random.uniform(0.1, 0.9, dims) if dtype.kind not in "biu" else random.integers(0, 3, dims), dtype
+        )
 
     arguments = [argument(tensor) for tensor in types]
     expected = [np.asarray(array) for array in executable.execute([jax.device_put(array) for array in arguments])]
@@ -300,9 +333,13 @@ def cases(suite: str, root: Path, helio: Helio) -> Iterator[tuple[str, Callable[
                     name = f"{path.name}:{function.split('(')[0].split('@')[1]}"
                     yield name, partial(compare_forms, helio, function, version[1].replace("_", "."))
         return
-    pattern = {"testdata": "testdata/*.mlir", "interpret": "tests/interpret/**/*.mlir"}.get(suite, f"testdata/{suite}/*.mlir")
+    pattern = {"testdata": "testdata/*.mlir", "interpret": "tests/interpret/**/*.mlir"}.get(
+        suite, f"testdata/{suite}/*.mlir"
+    )
     for path in sorted(root.glob(pattern)):
-        parts = [part for part in re.split(r"(?m)^.*// -----.*$", path.read_text()) if re.search(r"(?m)^\s*func\.func", part)]
+        parts = [
+            part for part in re.split(r"(?m)^.*// -----.*$", path.read_text()) if re.search(r"(?m)^\s*func\.func", part)
+        ]
         for index, part in enumerate(parts):
             name = path.name + f":{index}" * (len(parts) > 1)
             yield name, partial(run_dynamic if suite == "dynamic" else run_checks, helio, part)

@@ -15,5 +15,5 @@ cargo clippy --locked --workspace --all-targets --features helio-cli/mpi -- -D w
 # With the examples, the features are those that clippy has just checked the dependencies with.
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --examples --features helio-cli/mpi --no-deps
 "$tools/bin/ruff" check scripts examples
-"$tools/bin/mypy" scripts examples
+"$tools/bin/mypy" --explicit-package-bases scripts examples
 "$tools/bin/shellcheck" scripts/*.sh .ci/run

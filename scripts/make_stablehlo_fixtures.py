@@ -20,10 +20,10 @@ DATA = Path(__file__).resolve().parent.parent / "crates/stablehlo/tests/data"
 
 
 def write_forms(name: str, versions: list[str]) -> None:
-    text = Path(f"{name}.mlir").read_text()
+    text, generic = Path(f"{name}.mlir").read_text(), Path(f"{name}.generic.mlir")
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
-        Path(f"{name}.generic.mlir").write_text(module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True))
+        generic.write_text(module.operation.get_asm(print_generic_op_form=True, enable_debug_info=True))
         bytecode = io.BytesIO()
         module.operation.write_bytecode(bytecode)
         Path(f"{name}.mlirbc").write_bytes(bytecode.getvalue())
@@ -79,7 +79,8 @@ def main() -> None:
     x, scalar = array((2, 2), "float32"), array((), "float32")
     Path("step.export").write_bytes(exported(params, jax.random.key(0), x, scale=scalar).serialize())
     exported = jax.export.export(jax.jit(ragged), platforms=["cuda", "cpu"])
-    Path("ragged.export").write_bytes(exported(array(jax.export.symbolic_shape("2*b, n", constraints=["b*n >= n"]), "float32"), array((), "int32")).serialize())
+    rows = array(jax.export.symbolic_shape("2*b, n", constraints=["b*n >= n"]), "float32")
+    Path("ragged.export").write_bytes(exported(rows, array((), "int32")).serialize())
     layer = {"layer": {"w": array((4, 256), "float32"), "bias": array((256,), "float32")}}
     batch = array(jax.export.symbolic_shape("b, 4"), "float32")
     Path("dense.export").write_bytes(jax.export.export(jax.jit(dense))(layer, batch).serialize())

@@ -63,7 +63,11 @@ def write(text: str, form: str) -> bytes:
 def jaxlib_ms(program: bytes, form: str) -> float:
     with mlir.make_ir_context() as context:
         start = time.perf_counter()
-        module = stablehlo.deserialize_portable_artifact(context, program) if form == "portable" else ir.Module.parse(program)
+        module = (
+            stablehlo.deserialize_portable_artifact(context, program)
+            if form == "portable"
+            else ir.Module.parse(program)
+        )
         elapsed = time.perf_counter() - start
         del module
         return elapsed * 1e3
@@ -77,7 +81,10 @@ def main() -> None:
             program = write(make(sample * TARGET_BYTES // len(write(make(sample), form))), form)
             with tempfile.NamedTemporaryFile() as file:
                 Path(file.name).write_bytes(program)
-                runs = [(*map(float, subprocess.check_output([READER, file.name]).split()), jaxlib_ms(program, form)) for _ in range(3)]
+                runs = [
+                    (*map(float, subprocess.check_output([READER, file.name]).split()), jaxlib_ms(program, form))
+                    for _ in range(3)
+                ]
             best = " | ".join(f"{min(column):.1f}" for column in zip(*runs, strict=True))
             print(f"| {name} | {form} | {len(program) / 1e6:.1f} | {best} |", flush=True)
 

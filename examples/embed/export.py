@@ -7,8 +7,8 @@
         --sizes=b=1,2,3,4,5 --sizes=n=8,12,16,20,24,32,40,48,56,64,80,96,112,128,144,160,176,192,224,256
     echo 'A cat sat on the mat.' | cargo run --release -p embed -- minilm.helio minilm/tokenizer.json
 
-The export holds no weights. Its first argument has a leaf for each tensor of the model's file, under that tensor's name.
-Without JAX, start from the copy in examples/embed/minilm.export.
+The export holds no weights. Its first argument has a leaf for each tensor of the model's file, under that tensor's
+name. Without JAX, start from the copy in examples/embed/minilm.export.
 """
 
 from __future__ import annotations
