@@ -70,3 +70,33 @@ fn stacked_arrays_are_written_by_one_kernel() {
         assert_eq!(dumped(&text, "thunks.txt").matches("kernel").count(), 1, "{text}");
     }
 }
+
+#[test]
+fn wide_positions_are_narrowed_only_if_they_fit() {
+    let text = argmax("f32", 3001, 7);
+    assert!(dumped(&text, "kernels.txt").contains("s32 = reduce selecting"));
+    // No element beats the initial value, so the initial position is the result.
+    for start in ["-1", "-5000000000"] {
+        let text = text
+            .replace("constant(-100)", "constant(100)")
+            .replace("s64[] constant(0)", &format!("s64[] constant({start})"));
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+    }
+}
+
+#[test]
+fn rows_may_start_at_an_offset_that_is_read_at_run_time() {
+    let text = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = add(a, b) }
+        ENTRY main { x = f32[9,803,7] parameter(0)  u = f32[1,7,803] parameter(1)  at = s32[] parameter(2)
+          zero = f32[] constant(0)  top = s32[] constant(0)
+          part = f32[1,803,7] dynamic-slice(x, at, top, top), dynamic_slice_sizes={1,803,7}
+          sums = reduce(part, zero), dimensions={2}, to_apply=add  rows = transpose(u), dimensions={0,2,1}
+          updated = dynamic-update-slice(x, rows, at, top, top)  ROOT r = tuple(sums, updated) }";
+    for at in [-2, 3, 20] {
+        let mut arguments = small_integers(text);
+        arguments[2] = helio::Buffer::from_slice(&[], &[at]).unwrap();
+        assert_agrees_with_interpreter(text, &arguments, 0.0);
+    }
+    let kernels = dumped(text, "kernels.txt");
+    assert!(kernels.contains("is_written: true") && kernels.contains("is_written: false"), "{kernels}");
+}

@@ -54,7 +54,10 @@ impl RowBlock {
         let row_start = first.div_euclid(row_length) * row_length;
         let start = outer + row_start;
         let fits = last - row_start < row_length && start.is_within(formula.extents[argument] - row_length + 1);
-        (fits && symbols(index).is_empty()).then_some((start, row_length))
+        // An offset that is read at run time, as in the update of one row by a `scan`, must be known before all loops.
+        let has_fixed_offsets = symbols(index).iter().all(|&symbol| formula[symbol].variables.is_empty())
+            && symbols(&(index.clone() + start.clone() * -1)).is_empty();
+        (fits && has_fixed_offsets).then_some((start, row_length))
     }
 
     /// The position within a row of an access to this block.

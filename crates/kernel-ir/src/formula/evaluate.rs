@@ -251,8 +251,10 @@ impl<'m> Evaluator<'m> {
                 [(Atom::Variable(variable), _)] => Some(*variable),
                 _ => None,
             });
-            let total_types: Vec<ElementType> = inputs.iter().map(|&input| self.formula[input].element_type).collect();
-            self.formula.reductions.push(Reduction { variables: variables.collect(), inputs, initial, combiner });
+            let mut reduction = Reduction { variables: variables.collect(), inputs, initial, combiner };
+            self.narrow_positions(&mut reduction);
+            let total_types: Vec<_> = reduction.inputs.iter().map(|&input| self.formula[input].element_type).collect();
+            self.formula.reductions.push(reduction);
             let reduction = self.formula.reductions.len() - 1;
             let total = |(result, element_type)| self.add(Expression::Reduced { reduction, result }, element_type);
             totals = total_types.into_iter().enumerate().map(total).collect();

@@ -1,10 +1,10 @@
 //! Combiners and comparators: computations from scalars to scalars.
 
-use hlo_ir::{BinaryOp, Computation, Direction, Op};
+use hlo_ir::{BinaryOp, Computation, Direction, ElementType, Op};
 use smallvec::SmallVec;
 
 use super::evaluate::Evaluator;
-use super::{Combiner, Expression, Node, NodeId, ScalarFunction};
+use super::{Combiner, Expression, Node, NodeId, Reduction, ScalarFunction};
 use crate::{Builder, Element};
 
 /// The size limit of a scalar function, which is inlined as straight-line code wherever it is applied.
@@ -32,7 +32,7 @@ impl Evaluator<'_> {
                         true => format!("{} of shape {} in a combiner or comparator", op.name(), instruction.shape),
                         false => format!("a combiner or comparator of more than {MAX_INSTRUCTIONS} instructions"),
                     };
-                    self.refuse(instruction, what, hlo_ir::ElementType::Pred);
+                    self.refuse(instruction, what, ElementType::Pred);
                     inner.always()
                 }
             });
@@ -52,6 +52,26 @@ impl Evaluator<'_> {
             None if function.selects_by_position() => Combiner::Selecting(function),
             None => Combiner::Ordered(function),
         }
+    }
+
+    /// Makes an `argmax` keep its positions in `s32`, if they are `s64` only because they were converted. Its masks
+    /// then have one width, which shortens each step severalfold on a CPU without mask registers.
+    pub(super) fn narrow_positions(&mut self, reduction: &mut Reduction) -> Option<()> {
+        let Combiner::Selecting(function) = &mut reduction.combiner else { return None };
+        let (input, initial) = (&self.formula[reduction.inputs[1]], &self.formula[reduction.initial[1]]);
+        let (Expression::Apply { op: Op::Convert, operands }, &Expression::Constant(bits), ElementType::S64) =
+            (&input.expression, &initial.expression, input.element_type)
+        else {
+            return None;
+        };
+        let narrow = Some(operands[0]).filter(|&source| self.formula[source].element_type == ElementType::S32)?;
+        let start = i32::try_from(bits as i64).ok()?;
+        for position in function.position_nodes()? {
+            function.nodes[position].element_type = ElementType::S32;
+        }
+        reduction.inputs[1] = narrow;
+        reduction.initial[1] = self.add(Expression::Constant((start as u32).into()), ElementType::S32);
+        Some(())
     }
 
     pub(super) fn inline(&mut self, function: &ScalarFunction, arguments: &[NodeId]) -> Vec<NodeId> {
@@ -111,6 +131,27 @@ impl ScalarFunction {
             }
             _ => None,
         }
+    }
+
+    /// The nodes of a selecting function that hold a position, provided that positions are only compared with each
+    /// other and selected among.
+    fn position_nodes(&self) -> Option<Vec<usize>> {
+        let mut is_position: Vec<bool> = Vec::with_capacity(self.nodes.len());
+        for node in &self.nodes {
+            let holds_position = match &node.expression {
+                Expression::Input(number) => number % 2 == 1,
+                Expression::Apply { op, operands } => {
+                    match (op, operands.iter().filter(|operand| is_position[operand.index()]).count()) {
+                        (_, 0) | (Op::Compare { .. }, 2) => false,
+                        (Op::Select, 2) => true,
+                        _ => return None,
+                    }
+                }
+                _ => false,
+            };
+            is_position.push(holds_position);
+        }
+        Some((0..is_position.len()).filter(|&node| is_position[node]).collect())
     }
 
     /// Whether this has the form of `argmax`: a value and an index are each selected, the values are tested for a
