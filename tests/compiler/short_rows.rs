@@ -60,7 +60,9 @@ fn a_part_of_each_row_is_read_or_written_without_its_neighbours() {
 
 #[test]
 fn stacked_arrays_are_written_by_one_kernel() {
-    for (pieces, dims) in [("p, q", "77,1"), ("p, q, x, y, p", "5,80,3")] {
+    for (pieces, dims) in
+        [("p, q", "77,1"), ("p, q", "16,1"), ("p, q", "9,1"), ("p, q", "3,13,1"), ("p, q, x, y, p", "5,80,3")]
+    {
         let last = dims.matches(',').count();
         let text = format!(
             "e {{ x = f32[{dims}] parameter(0)  y = f32[{dims}] parameter(1)  p = add(x, y)  q = multiply(x, y)

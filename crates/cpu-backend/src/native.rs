@@ -20,8 +20,9 @@ const MAX_RUN_SIZE: usize = 200;
 const MAX_RUN_STEP_COST: f64 = 500.0;
 /// A larger copy is left to the runtime, which may do it in parallel.
 const MAX_COPY_BYTES: usize = 1 << 16;
-/// A loop that may do more than this, in vector instructions, polls the stop flag. That is some milliseconds of work.
-const MAX_UNINTERRUPTED_COST: f64 = 1e7;
+/// A loop that may do more than this, in vector instructions, polls the stop flag. That is some tens of
+/// milliseconds of work at most. A shorter loop is spared, since polling can double the time of a very small body.
+const MAX_UNINTERRUPTED_COST: f64 = 1e8;
 
 const STOP_FLAG: Slice = Slice { allocation: Allocation::StopFlag, offset_bytes: 0, size_bytes: 1 };
 

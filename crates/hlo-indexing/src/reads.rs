@@ -19,11 +19,14 @@ pub struct RuntimeStart {
 pub fn interleaves(computation: &Computation, instruction: &Instruction) -> bool {
     const MAX_ROW_LENGTH: usize = 16;
     const MIN_ROWS: usize = 64;
+    // Pairs are interleaved with two shuffles, which pays even for one vector of them.
+    const MIN_PAIRS: usize = 8;
     let Op::Concatenate { dimension } = instruction.op else { return false };
     let (outer, row) = instruction.array().dims().split_at(dimension);
     let length = |piece: InstrId| computation[piece].array().dims()[dimension];
-    row.iter().product::<usize>() <= MAX_ROW_LENGTH
-        && outer.iter().product::<usize>() >= MIN_ROWS
+    let row_length: usize = row.iter().product();
+    row_length <= MAX_ROW_LENGTH
+        && outer.iter().product::<usize>() >= if row_length == 2 { MIN_PAIRS } else { MIN_ROWS }
         && instruction.operands.iter().all(|&piece| length(piece) == length(instruction.operands[0]))
 }
 

@@ -23,6 +23,8 @@ const MAX_ROW_LENGTH: i64 = 32;
 /// No vector has more lanes than this. So a partial last iteration can always start earlier, and load whole vectors
 /// that end at the last row.
 const MIN_ROWS: i64 = 64;
+/// Writing needs no earlier rows, and pays as soon as the rows fill a vector.
+const MIN_WRITTEN_ROWS: i64 = 8;
 /// If fewer than one in this many elements of a row are read, gathering them is as fast.
 const MAX_SPARSITY: i64 = 4;
 /// A transposition is unrolled into much code. These limits bound the compile time that this adds, and restrict
@@ -83,7 +85,7 @@ fn inner_variables(formula: &Formula, vector: Variable, index: &Index) -> Variab
 
 /// The blocks that are worth transposing if the result is vectorized along `vector`.
 pub(super) fn find(formula: &Formula, vector: Variable) -> Vec<RowBlock> {
-    if vector.extent < MIN_ROWS || formula.accumulation.is_some() {
+    if vector.extent < MIN_WRITTEN_ROWS || formula.accumulation.is_some() {
         return Vec::new();
     }
     let loads = formula.nodes.iter().filter_map(|node| match &node.expression {
@@ -112,7 +114,11 @@ pub(super) fn find(formula: &Formula, vector: Variable) -> Vec<RowBlock> {
     // No element is stored twice, so a row with as many stores as elements is written whole.
     let pays = |(block, accesses): &(RowBlock, i64)| match block.is_written {
         true => *accesses == block.row_length,
-        false => block.row_length > MAX_SHUFFLED_STRIDE && *accesses >= block.row_length / MAX_SPARSITY,
+        false => {
+            vector.extent >= MIN_ROWS
+                && block.row_length > MAX_SHUFFLED_STRIDE
+                && *accesses >= block.row_length / MAX_SPARSITY
+        }
     };
     let is_large = |(block, _): &(RowBlock, i64)| {
         block.row_length <= MAX_SHUFFLED_STRIDE || formula.extents[block.argument] >= MIN_ELEMENTS
