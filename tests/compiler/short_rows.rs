@@ -29,6 +29,14 @@ fn argmax_finds_the_first_greatest_of_each_row() {
 }
 
 #[test]
+fn rows_of_every_length_reach_their_lanes() {
+    for length in 5..=13 {
+        let text = argmax("f32", 1003, length);
+        assert_agrees_with_interpreter(&text, &fractions(&text), 0.0);
+    }
+}
+
+#[test]
 fn a_softmax_reads_and_writes_whole_rows() {
     let text = "add { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = add(a, b) }
         ENTRY main { x = f32[3,1003,10] parameter(0)  y = f32[3,1003,10] reverse(x), dimensions={0}  e = exponential(y)

@@ -154,6 +154,29 @@ fn transpose(mut vectors: Vec<Value<'_>>, rows: u32) -> Vec<Value<'_>> {
     vectors
 }
 
+/// The columns of eight rows of at least four words. `load_quad` loads the four words at an offset from the first row.
+///
+/// With AVX2, a shuffle between the halves of a register is several times as slow as one within them. So the loads do
+/// the crossing: each vector gets four columns of row `r` in its low half, and the same of row `r + 4` in its high half.
+/// Two rounds of interleaving then transpose both halves at once.
+fn columns_by_quads<'b>(row_length: i64, load_quad: impl Fn(i64) -> Value<'b>) -> Vec<Value<'b>> {
+    let mut columns = Vec::new();
+    while (columns.len() as i64) < row_length {
+        // The last four columns overlap those before them, so that no load passes the end of a row.
+        let first = (columns.len() as i64).min(row_length - 4);
+        let quad = |row: i64| load_quad(row * row_length + first);
+        let mut vectors = [0, 1, 2, 3].map(|row| quad(row).shuffle_with(quad(row + 4), 0..8));
+        for _ in 0..2 {
+            vectors = [(0, 0), (0, 2), (1, 0), (1, 2)].map(|(pair, from)| {
+                let picks = [0, 8, 1, 9, 4, 12, 5, 13].map(|lane| lane + from);
+                vectors[pair].shuffle_with(vectors[pair + 2], picks)
+            });
+        }
+        columns.extend_from_slice(&vectors[columns.len() - first as usize..]);
+    }
+    columns
+}
+
 impl<'b> Emitter<'b, '_> {
     /// Emits the number of lanes that lie past the last row, which is zero except in the vector loop's last iteration.
     /// Returns `None` if the rows fill whole vectors.
@@ -188,8 +211,12 @@ impl<'b> Emitter<'b, '_> {
                 self.index(&block.start, None),
             );
             let start = self.missing_rows(vector).map_or(start, |missing| start - missing * block.row_length);
-            let load = |number| builder.load(ty, self.pointers[block.argument], start + number * lanes, None);
-            let columns = transpose((0..block.row_length).map(load).collect(), vector.lanes);
+            let load =
+                |lanes, at: i64| builder.load(Type { lanes, ..ty }, self.pointers[block.argument], start + at, None);
+            let columns = match (lanes, block.element_type.size_bytes()) {
+                (8, 4) => columns_by_quads(block.row_length, |at| load(4, at)),
+                _ => transpose((0..block.row_length).map(|at| load(vector.lanes, at * lanes)).collect(), vector.lanes),
+            };
             (0..).zip(columns).for_each(|(at, column)| builder.store(column, local, builder.index(at * lanes), None));
         }
     }
