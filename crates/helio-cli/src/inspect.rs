@@ -55,18 +55,19 @@ impl Description {
     /// Only a module with sizes can be verified. Without given ones, this takes the first that pass its assertions.
     fn of_symbolic(module: &SymbolicModule, given: Vec<(&str, usize)>) -> Result<Self, helio::Error> {
         const GUESSES: [usize; 12] = [1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 720, 100];
-        let attempt = |sizes: Vec<(&str, usize)>| Ok((module.specialize(&sizes)?, sizes_fact(sizes)));
+        let attempt = |sizes: Vec<(&str, usize)>| module.specialize(&sizes).map(|module| (module, sizes_fact(sizes)));
         let (names, count) = (module.variables().iter().map(String::as_str), module.variables().len());
         // A constraint may order the variables, so they are tried equal, then rising, and then falling.
         let factors = [vec![1; count], (1..=count).collect(), (1..=count).rev().collect()];
-        let guesses = factors.iter().flat_map(|factors| {
+        let mut guesses = factors.iter().flat_map(|factors| {
             GUESSES.map(|size| names.clone().zip(factors.iter().map(|factor| factor * size)).collect())
         });
         let (specialized, sizes) = match given.is_empty() {
-            true => match guesses.filter_map(|sizes| attempt(sizes).ok()).next() {
-                Some(found) => Ok::<_, helio::Error>(found),
-                None => attempt(names.clone().map(|name| (name, 1)).collect()),
-            }?,
+            true => match guesses.find_map(|sizes| attempt(sizes).ok()) {
+                Some(found) => found,
+                // This fails again, and gives the error for the simplest guess.
+                None => attempt(names.clone().map(|name| (name, 1)).collect())?,
+            },
             false => attempt(given)?,
         };
         let mut description = Self { parameters: module.parameters(), ..Self::of_module(&specialized) };

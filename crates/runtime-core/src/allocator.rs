@@ -6,8 +6,8 @@
 //!
 //! - Temporary memory, which comes back when its execution ends, may take a block of any larger size. A hundred
 //!   executables that need 1 to 100 MB and run in turn therefore end up sharing one block of 100 MB.
-//! - If no idle block is large enough for temporary memory, the new block replaces the largest one that has been
-//!   outgrown. So there are about as many blocks of temporary memory as there have been executions at once.
+//! - If no idle block is large enough for temporary memory, the new block replaces the largest idle block that held
+//!   temporary memory before. So there are about as many such blocks as there have been executions at once.
 //! - When no idle block fits and new memory is needed, the blocks that have been idle longest are freed until the
 //!   allocator holds at most twice the most that was ever in use at once, plus [`IDLE_ALLOWANCE_BYTES`].
 

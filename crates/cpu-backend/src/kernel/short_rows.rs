@@ -8,6 +8,7 @@
 //! The transposition is a perfect shuffle, repeated. Interleaving the two halves of `n` elements moves position `i` to
 //! `2i mod (n - 1)`. With 16 rows of 7, four rounds move `7 * row + k` to `16 * (7 * row + k) mod 111`, which is
 //! `16 * k + row`. So the cost is at most four shuffles for each vector, whatever the length of a row.
+//! Reading eight rows of 32-bit elements has a cheaper method, in `columns_by_quads`.
 
 use hlo_indexing::{Atom, Index, Variable, VariableSet};
 use hlo_ir::ElementType;
@@ -23,7 +24,7 @@ const MAX_ROW_LENGTH: i64 = 32;
 /// No vector has more lanes than this. So a partial last iteration can always start earlier, and load whole vectors
 /// that end at the last row.
 const MIN_ROWS: i64 = 64;
-/// Writing needs no earlier rows, and pays as soon as the rows fill a vector.
+/// A block that is written does not start earlier, so it is transposed as soon as its rows fill a vector.
 const MIN_WRITTEN_ROWS: i64 = 8;
 /// If fewer than one in this many elements of a row are read, gathering them is as fast.
 const MAX_SPARSITY: i64 = 4;
@@ -154,11 +155,12 @@ fn transpose(mut vectors: Vec<Value<'_>>, rows: u32) -> Vec<Value<'_>> {
     vectors
 }
 
-/// The columns of eight rows of at least four words. `load_quad` loads the four words at an offset from the first row.
+/// The columns of eight rows of 32-bit elements. A quad is four consecutive elements, and a row has at least four.
+/// `load_quad` loads the quad at an offset from the start of the first row.
 ///
-/// With AVX2, a shuffle between the halves of a register is several times as slow as one within them. So the loads do
-/// the crossing: each vector gets four columns of row `r` in its low half, and the same of row `r + 4` in its high half.
-/// Two rounds of interleaving then transpose both halves at once.
+/// With AVX2, a shuffle between the halves of a register is slower than one within them. So each vector is loaded with
+/// a quad of row `r` in its low half, and the same columns of row `r + 4` in its high half. Two rounds of interleaving
+/// then transpose both halves at once, and no element has to change halves.
 fn columns_by_quads<'b>(row_length: i64, load_quad: impl Fn(i64) -> Value<'b>) -> Vec<Value<'b>> {
     let mut columns = Vec::new();
     while (columns.len() as i64) < row_length {

@@ -54,8 +54,9 @@ impl Evaluator<'_> {
         }
     }
 
-    /// Makes an `argmax` keep its positions in `s32`, if they are `s64` only because they were converted. Its masks
-    /// then have one width, which shortens each step severalfold on a CPU without mask registers.
+    /// Makes an `argmax` keep its positions in `s32`, if they are `s64` only because they were converted. Comparing
+    /// positions then gives masks as wide as those from comparing `f32` values. A CPU without mask registers would
+    /// otherwise convert between the two widths in every step. Returns `None` if the reduction is left as it is.
     pub(super) fn narrow_positions(&mut self, reduction: &mut Reduction) -> Option<()> {
         let Combiner::Selecting(function) = &mut reduction.combiner else { return None };
         let (input, initial) = (&self.formula[reduction.inputs[1]], &self.formula[reduction.initial[1]]);

@@ -8,6 +8,7 @@
 //! on small integer constants is folded as it is converted, and `get_dimension_size` yields a constant. So the operand
 //! that holds the sizes is a constant by the time that it is needed, and the op becomes its static twin. Constants are
 //! followed into calls, out of them again, into loops that do not change them, and through branches that they select.
+//! Only the arguments that the module `size_values` finds are followed into a call.
 
 mod chlo;
 mod coefficients;
