@@ -206,10 +206,7 @@ impl<'a> BundleEntry<'a> {
 
     /// Decodes the entry. Its constants and its code stay shared with the bundle.
     pub fn compiled(self) -> Result<Compiled, Error> {
-        Ok(Compiled {
-            package: Arc::unwrap_or_clone(self.entry.package().map_err(Error::of_package)?),
-            stages: Vec::new(),
-        })
+        Ok(Compiled::of_stored(Arc::unwrap_or_clone(self.entry.package().map_err(Error::of_package)?)))
     }
 }
 

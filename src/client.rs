@@ -72,6 +72,11 @@ impl Client {
         &self.device
     }
 
+    #[doc(hidden)]
+    pub fn custom_calls(&self) -> &CustomCallRegistry {
+        &self.custom_calls
+    }
+
     /// The handlers that executables get when they are loaded. Those loaded earlier keep theirs.
     pub fn custom_calls_mut(&mut self) -> &mut CustomCallRegistry {
         &mut self.custom_calls

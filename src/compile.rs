@@ -48,18 +48,17 @@ pub fn compile_bundle(
 fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Error> {
     let module = module.into_ir();
     let input = crate::callbacks::with_source_lines(module.clone());
-    let (program, signature, target, debug_info, stages) = match options.platform() {
-        Platform::Gpu => gpu_backend::compile(input, options)
-            .map(|made| (Program::Gpu(made.program), made.signature, made.target, made.debug_info, made.stages)),
-        _ => cpu_backend::compile(input, options)
-            .map(|made| (Program::Cpu(made.program), made.signature, made.target, made.debug_info, made.stages)),
-    }
-    .map_err(Error::of_compile)?;
+    let made = match options.platform() {
+        Platform::Gpu => gpu_backend::compile(input, options).map(|made| made.map_program(Program::Gpu)),
+        _ => cpu_backend::compile(input, options).map(|made| made.map_program(Program::Cpu)),
+    };
+    let cpu_backend::Compiled { program, signature, target, debug_info, max_repeats, stages } =
+        made.map_err(Error::of_compile)?;
     let features = target.features().split(',').filter_map(|feature| feature.strip_prefix('+'));
     let required_features = if program.has_host_code() { features.map(str::to_owned).collect() } else { Vec::new() };
     let (settings, compiler) = (cpu_backend::settings(options), compiler_versions());
     let build = Build { program, signature, target, required_features, settings, compiler };
-    Ok(Compiled { package: Package::new(module, build).with_debug_info(debug_info), stages })
+    Ok(Compiled { package: Package::new(module, build).with_debug_info(debug_info), max_repeats, stages })
 }
 
 pub(crate) fn compiler_versions() -> String {

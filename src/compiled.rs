@@ -17,6 +17,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Compiled {
     pub(crate) package: Package,
+    /// How often the most deeply repeated instruction runs. It is known only for what this process compiled.
+    pub(crate) max_repeats: Option<u64>,
     pub(crate) stages: Vec<(&'static str, Duration)>,
 }
 
@@ -31,7 +33,11 @@ impl Compiled {
     /// An executable is native code, to be trusted like a shared library. Its checksum finds damage, not malice.
     pub unsafe fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self, Error> {
         let package = Package::read(&Bytes::from_owner(bytes)).map_err(Error::of_package)?;
-        Ok(Self { package, stages: Vec::new() })
+        Ok(Self::of_stored(package))
+    }
+
+    pub(crate) fn of_stored(package: Package) -> Self {
+        Self { package, max_repeats: None, stages: Vec::new() }
     }
 
     /// Maps a file into memory and reads it. Constants are never copied.

@@ -59,6 +59,9 @@ mod dispatcher;
 mod error;
 mod files;
 mod module;
+#[cfg(feature = "compiler")]
+#[doc(hidden)]
+pub mod plugin;
 pub mod profiling;
 mod queue;
 pub mod runner;

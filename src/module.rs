@@ -1,6 +1,6 @@
 //! Modules, with their representation hidden.
 
-mod mlir;
+pub(crate) mod mlir;
 mod replay;
 mod symbolic;
 mod weights;
@@ -18,7 +18,7 @@ use crate::{
 
 /// An HLO module that has passed the verifier. It displays as HLO text.
 #[derive(Clone)]
-pub struct Module(hlo_ir::Module);
+pub struct Module(pub(crate) hlo_ir::Module);
 
 impl Module {
     /// Reads the text of HLO or of StableHLO, and tells which it is from its start.

@@ -138,7 +138,7 @@ impl Executable for Loaded {
         self.signature().check_arguments(arguments.iter().map(PendingBuffer::shape))?;
         let communicator = options.shared_communicator(self.signature());
         let queue = self.device.queue(communicator.as_ref()).map_err(no_thread)?;
-        let (promise, enqueued) = Promise::new(self.signature().results(), queue.thread_id());
+        let (promise, enqueued) = Promise::new(self.signature().results(), Some(queue.thread_id()));
         // Whoever takes the promise first fulfils it: the queue, or a token or a deadline that does not wait for its turn.
         let waiting = Arc::new(Mutex::new(Some((promise, arguments))));
         let withdraw = {

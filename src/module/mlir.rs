@@ -44,7 +44,7 @@ pub(super) fn read(bytes: Vec<u8>, file: Option<&Path>) -> Result<Module, Error>
     module.map(Module).map_err(|cause| failed(cause, file))
 }
 
-pub(super) fn failed(cause: stablehlo::Error, file: Option<&Path>) -> Error {
+pub(crate) fn failed(cause: stablehlo::Error, file: Option<&Path>) -> Error {
     let kind = match cause.kind() {
         stablehlo::ErrorKind::Unsupported => ErrorKind::Unsupported,
         stablehlo::ErrorKind::Invalid | stablehlo::ErrorKind::Sizes => ErrorKind::InvalidModule,

@@ -8,7 +8,7 @@ use executable::{DebugInfo, Signature, TargetMachineOptions};
 use hlo_ir::Module;
 use hlo_passes::{PIPELINE, PassOptions};
 
-use crate::lower::{Backend, lower};
+use crate::lower::{Backend, lower, trips};
 use crate::{CompileError, CompileOptions, Dump, Origins};
 
 pub struct Compiled<P> {
@@ -16,8 +16,17 @@ pub struct Compiled<P> {
     pub signature: Signature,
     pub target: TargetMachineOptions,
     pub debug_info: DebugInfo,
+    /// How often the most deeply repeated instruction runs, if that is known for every loop.
+    pub max_repeats: Option<u64>,
     /// The time that each stage took, in order.
     pub stages: Vec<(&'static str, Duration)>,
+}
+
+impl<P> Compiled<P> {
+    pub fn map_program<Q>(self, convert: impl FnOnce(P) -> Q) -> Compiled<Q> {
+        let Self { program, signature, target, debug_info, max_repeats, stages } = self;
+        Compiled { program: convert(program), signature, target, debug_info, max_repeats, stages }
+    }
 }
 
 pub struct Planned<W> {
@@ -82,6 +91,7 @@ impl<'o> Compilation<'o> {
     pub fn finish<P>(self, program: P, target: TargetMachineOptions) -> Compiled<P> {
         let planned = self.debug_info.expect("a program is made from a plan");
         let debug_info = DebugInfo { thunks: self.origins.into_thunks(), ..planned };
-        Compiled { program, signature: self.signature, target, debug_info, stages: self.stages }
+        let max_repeats = trips::max_repeats(&debug_info.module);
+        Compiled { program, signature: self.signature, target, debug_info, max_repeats, stages: self.stages }
     }
 }

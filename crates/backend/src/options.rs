@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use executable::{Platform, TargetMachineOptions};
 use llvm_codegen::CodegenLevel;
 
+use crate::KernelCache;
+
 /// What a compilation puts first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -29,6 +31,8 @@ pub struct CompileOptions {
     gpu_arch: Option<String>,
     allows_tf32: bool,
     has_separate_kernels: bool,
+    kernel_cache: Option<KernelCache>,
+    call_overhead_instructions: u32,
     target: TargetMachineOptions,
     dump_dir: Option<PathBuf>,
 }
@@ -99,6 +103,31 @@ impl CompileOptions {
     pub fn for_bundle_entry(self, entry: usize) -> Self {
         let dump_dir = self.dump_dir.map(|dir| dir.join(format!("entry{entry}")));
         Self { has_separate_kernels: true, dump_dir, ..self }
+    }
+
+    /// Takes CPU kernels from `cache`, and adds the new ones to it. Each kernel gets an object of its own.
+    #[doc(hidden)]
+    pub fn with_kernel_cache(self, cache: KernelCache) -> Self {
+        Self { has_separate_kernels: true, kernel_cache: Some(cache), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn kernel_cache(&self) -> Option<&KernelCache> {
+        self.kernel_cache.as_ref()
+    }
+
+    /// Says what the caller itself spends on each execution, as Python does. Kernels that add little to that are not
+    /// worth optimizing.
+    #[doc(hidden)]
+    pub fn with_call_overhead(self, instructions: u32) -> Self {
+        Self { call_overhead_instructions: instructions, ..self }
+    }
+
+    /// The instructions that kernels at O0 may add to an execution beyond their [share](Self::o0_slowdown_allowed).
+    #[doc(hidden)]
+    pub fn o0_instructions_allowed(&self) -> f64 {
+        const SHARE_OF_OVERHEAD: f64 = 0.05;
+        if self.codegen_level.is_some() { 0.0 } else { SHARE_OF_OVERHEAD * f64::from(self.call_overhead_instructions) }
     }
 
     pub(crate) fn has_separate_kernels(&self) -> bool {
@@ -180,6 +209,8 @@ pub fn settings(options: &CompileOptions) -> Vec<(String, String)> {
         gpu_arch: _,
         allows_tf32,
         has_separate_kernels,
+        kernel_cache: _,
+        call_overhead_instructions: overhead,
         target: _,
         dump_dir: _,
     } = options;
@@ -200,5 +231,6 @@ pub fn settings(options: &CompileOptions) -> Vec<(String, String)> {
         settings.extend([("gpu_arch", options.gpu_arch().to_owned()), ("allow_tf32", allows_tf32.to_string())]);
     }
     settings.extend(has_separate_kernels.then(|| ("separate_kernels", true.to_string())));
+    settings.extend((*overhead > 0).then(|| ("call_overhead_instructions", overhead.to_string())));
     settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }

@@ -42,7 +42,7 @@ pub(crate) fn choose(thunks: &[Thunk], kernels: &Kernels, options: &CompileOptio
     let mut tally = Tally { costs: &costs, penalties: vec![0.0; costs.len()], certain: 0.0 };
     tally.add(thunks, 1.0);
     // The guessed trips of loops must not make the work outside them look negligible.
-    let mut allowance = options.o0_slowdown_allowed() * tally.certain;
+    let mut allowance = options.o0_slowdown_allowed() * tally.certain + options.o0_instructions_allowed();
     let mut cheapest_first: Vec<usize> = (0..costs.len()).collect();
     cheapest_first.sort_by(|&a, &b| tally.penalties[a].total_cmp(&tally.penalties[b]));
     let mut levels = vec![options.codegen_level(); costs.len()];

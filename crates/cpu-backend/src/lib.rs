@@ -14,12 +14,14 @@ mod native;
 mod target;
 mod thunks;
 
-use backend::{Compilation, Compiled, Planned};
+use backend::{Compilation, Planned};
 use cpu_runtime::program::Program;
 use hlo_ir::Module;
 use llvm_codegen::Machine;
 
-pub use backend::{CodegenLevel, CompileError, CompileOptions, OptPreset, llvm_version, settings};
+pub use backend::{
+    CodegenLevel, CompileError, CompileOptions, Compiled, KernelCache, OptPreset, llvm_version, settings,
+};
 
 /// Compiles a module that has passed the verifier. Kernels are compiled on the current rayon pool.
 pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Program>, CompileError> {
@@ -37,12 +39,18 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
     let (functions, dump, cpu) = (kernels.functions(), &compilation.dump, &target.options);
     let (objects, kernels) = backend::compile_in_parallel(&functions, &levels, options, |number, level, members| {
         let machine = Machine { triple: cpu.triple(), cpu: cpu.cpu(), features: cpu.features(), level };
-        let named: Vec<_> = members.iter().map(|&(name, kernel)| (name, functions[kernel])).collect();
-        let object = llvm_codegen::compile(&named, machine, dump.is_enabled())?;
-        for (extension, listing) in ["ll", "s"].into_iter().zip(object.listings.into_iter().flatten()) {
-            dump.write(&format!("object{number}.{extension}"), || listing)?;
+        let compile = || {
+            let named: Vec<_> = members.iter().map(|&(name, kernel)| (name, functions[kernel])).collect();
+            let object = llvm_codegen::compile(&named, machine, dump.is_enabled())?;
+            for (extension, listing) in ["ll", "s"].into_iter().zip(object.listings.into_iter().flatten()) {
+                dump.write(&format!("object{number}.{extension}"), || listing)?;
+            }
+            Ok(object.bytes.into())
+        };
+        match (options.kernel_cache(), members) {
+            (Some(cache), &[(_, kernel)]) if !dump.is_enabled() => cache.object(functions[kernel], machine, compile),
+            _ => compile(),
         }
-        Ok(object.bytes.into())
     })?;
     compilation.lap("llvm");
 

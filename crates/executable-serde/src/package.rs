@@ -51,13 +51,13 @@ pub struct Package {
 
 #[derive(Clone)]
 enum Source {
-    Compiled { module: Module, fingerprint: OnceLock<HloFingerprint> },
+    Compiled { module: Arc<Module>, fingerprint: OnceLock<HloFingerprint> },
     Read { name: String, instruction_count: usize, fingerprint: HloFingerprint, module_proto: Packed },
 }
 
 impl Package {
     pub fn new(module: Module, build: Build) -> Self {
-        let source = Source::Compiled { module, fingerprint: OnceLock::new() };
+        let source = Source::Compiled { module: Arc::new(module), fingerprint: OnceLock::new() };
         Self { build, source, origins: None, fingerprint: OnceLock::new() }
     }
 
@@ -208,7 +208,9 @@ impl Package {
 
     fn packed_input(&self) -> Packed {
         match &self.source {
-            Source::Compiled { module, .. } => Packed::plain(without_large_constants(module.clone()).to_module_proto()),
+            Source::Compiled { module, .. } => {
+                Packed::plain(without_large_constants(Module::clone(module)).to_module_proto())
+            }
             Source::Read { module_proto, .. } => module_proto.clone(),
         }
     }

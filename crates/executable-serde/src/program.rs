@@ -27,6 +27,11 @@ impl Program {
         self.host_programs().iter().any(|program| !program.objects.is_empty())
     }
 
+    /// The size of the object files for the host.
+    pub fn host_code_bytes(&self) -> usize {
+        self.host_programs().iter().flat_map(|program| &program.objects).map(Bytes::len).sum()
+    }
+
     /// All that runs on the host, which for the CPU is the program itself.
     pub(crate) fn host_programs(&self) -> Vec<&cpu::Program> {
         match self {
@@ -55,7 +60,7 @@ impl Program {
         self.host_programs().into_iter().flat_map(|program| &program.constants).chain(on_gpu).collect()
     }
 
-    pub(crate) fn temp_bytes(&self) -> usize {
+    pub fn temp_bytes(&self) -> usize {
         match self {
             Self::Cpu(program) => program.temp_bytes,
             Self::Gpu(program) => program.temp_bytes,

@@ -170,6 +170,23 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// The addresses of the operands and then of the results, for a handler in another language. This takes every
+    /// result. An operand that a result aliases has that result's address.
+    #[doc(hidden)]
+    pub fn addresses(&mut self) -> Result<Vec<*mut u8>, CallError> {
+        let mut addresses = vec![std::ptr::null_mut(); self.operands.len()];
+        for result in 0..self.results.len() {
+            addresses.push(self.result_bytes(result)?.as_mut_ptr());
+        }
+        for (position, operand) in self.operands.iter().enumerate() {
+            addresses[position] = match *operand {
+                Operand::Bytes(bytes) => bytes.as_ptr().cast_mut(),
+                Operand::InResult(result) => addresses[self.operands.len() + result],
+            };
+        }
+        Ok(addresses)
+    }
+
     /// Fails for an operand that a result aliases: see [`result_from_operand`](Self::result_from_operand).
     pub fn operand<T: NativeType>(&self, operand: usize) -> Result<&'a [T], CallError> {
         let bytes = self.operand_bytes(operand)?;

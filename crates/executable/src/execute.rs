@@ -1,6 +1,6 @@
 //! Running an executable.
 
-use std::{mem, thread};
+use std::mem;
 
 use hlo_ir::{ArrayShape, ElementType};
 
@@ -57,7 +57,7 @@ pub trait Executable: Send + Sync + Sealed {
     fn enqueue(&self, arguments: Vec<PendingBuffer>, options: &ExecuteOptions) -> Result<Enqueued, ExecuteError> {
         // A runtime has no queue, and executes now. The facade wraps every executable in one that has.
         self.signature().check_arguments(arguments.iter().map(PendingBuffer::shape))?;
-        let (promise, enqueued) = Promise::new(self.signature().results(), thread::current().id());
+        let (promise, enqueued) = Promise::new(self.signature().results(), None);
         promise.fulfil(execute_when_ready(self, arguments, options));
         Ok(enqueued)
     }

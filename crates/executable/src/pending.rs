@@ -175,9 +175,9 @@ pub struct Promise {
 }
 
 impl Promise {
-    /// Promises results of these shapes, which the thread `producer` will compute.
-    pub fn new(shapes: &[ArrayShape], producer: ThreadId) -> (Self, Enqueued) {
-        let completion = Completion::new(OnceLock::new(), Some(producer));
+    /// Promises results of these shapes, which the thread `producer` will compute if one is given.
+    pub fn new(shapes: &[ArrayShape], producer: Option<ThreadId>) -> (Self, Enqueued) {
+        let completion = Completion::new(OnceLock::new(), producer);
         let pending = |shape: &ArrayShape| PendingBuffer {
             shape: shape.clone(),
             contents: Arc::default(),

@@ -75,6 +75,12 @@ impl CustomCallRegistry {
         self.handlers.insert((target.into(), platform), Arc::new(boxed));
     }
 
+    /// Whether `target` has a handler.
+    #[doc(hidden)]
+    pub fn contains(&self, target: &str, platform: Platform) -> bool {
+        self.handlers.contains_key(&(target.to_owned(), platform))
+    }
+
     /// Reports all of `targets` that have no handler, in one error.
     #[doc(hidden)]
     pub fn check_targets<'a>(
@@ -82,9 +88,8 @@ impl CustomCallRegistry {
         platform: Platform,
         targets: impl IntoIterator<Item = &'a str>,
     ) -> Result<(), CustomCallError> {
-        let targets = targets.into_iter().collect::<BTreeSet<_>>().into_iter().map(str::to_owned);
-        let targets: Vec<_> =
-            targets.filter(|target| !self.handlers.contains_key(&(target.clone(), platform))).collect();
+        let targets = targets.into_iter().collect::<BTreeSet<_>>().into_iter();
+        let targets: Vec<_> = targets.filter(|target| !self.contains(target, platform)).map(str::to_owned).collect();
         if targets.is_empty() { Ok(()) } else { Err(CustomCallError::Missing { platform, targets }) }
     }
 

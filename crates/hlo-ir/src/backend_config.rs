@@ -53,10 +53,13 @@ pub enum AttributeError {
 #[derive(Clone, Default)]
 pub struct Attributes {
     text: Arc<str>,
-    entries: Arc<[(String, Attribute)]>,
+    entries: Arc<[Entry]>,
     /// The column of the mistake, if the text was meant as a dictionary and is not one.
     malformed_column: Option<usize>,
 }
+
+/// A name, its value, and the type that is written with a number or with an array of numbers.
+type Entry = (String, Attribute, Option<ElementType>);
 
 // The text determines the other fields, so it alone is compared, hashed and shown.
 impl PartialEq for Attributes {
@@ -106,6 +109,12 @@ impl Attributes {
     /// The value of an attribute, of any type.
     pub fn get(&self, name: &str) -> Option<&Attribute> {
         self.entries.iter().find(|entry| entry.0 == name).map(|entry| &entry.1)
+    }
+
+    /// Every name with its value, and with the type of its number or numbers if the text gives one.
+    #[doc(hidden)]
+    pub fn typed_entries(&self) -> impl Iterator<Item = (&str, &Attribute, Option<ElementType>)> {
+        self.entries.iter().map(|(name, value, element_type)| (name.as_str(), value, *element_type))
     }
 
     /// A flag.
@@ -204,11 +213,11 @@ fn parse_name(text: &str) -> Option<String> {
 }
 
 /// Fails with the part of `text` where the mistake is: a bad entry, or the end if the closing brace is missing.
-fn parse_entries(text: &str, depth: usize) -> Result<Vec<(String, Attribute)>, &str> {
+fn parse_entries(text: &str, depth: usize) -> Result<Vec<Entry>, &str> {
     let parse_entry = |entry| match split(entry, b'=')[..] {
         // A name alone is MLIR's unit attribute, a flag that is set.
-        [key] => Some((parse_name(key)?, Attribute::Bool(true))),
-        [key, value] => Some((parse_name(key)?, parse_value(value, depth + 1))),
+        [key] => Some((parse_name(key)?, Attribute::Bool(true), None)),
+        [key, value] => Some((parse_name(key)?, parse_value(value, depth + 1), written_type(value))),
         _ => None,
     };
     let entries = split(between(text, "{", "}").ok_or(&text[text.len()..])?, b',');
@@ -237,6 +246,20 @@ fn parse_value(text: &str, depth: usize) -> Attribute {
         }
     };
     known().unwrap_or_else(|| Attribute::Raw(text.to_owned()))
+}
+
+fn written_type(value: &str) -> Option<ElementType> {
+    let name = match between(value, "array<", ">") {
+        Some(array) => array.split(':').next()?.trim(),
+        None => *split(value, b':').get(1)?,
+    };
+    let signed = name.strip_prefix("si").or_else(|| name.strip_prefix('i'));
+    match (signed, name.strip_prefix("ui")) {
+        (Some("1"), _) => Some(ElementType::Pred),
+        (Some(bits), _) => ElementType::from_name(&format!("s{bits}")),
+        (_, Some(bits)) => ElementType::from_name(&format!("u{bits}")),
+        _ => ElementType::from_name(name),
+    }
 }
 
 fn parse_scalar(text: &str, type_name: &str) -> Option<Attribute> {

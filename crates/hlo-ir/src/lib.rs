@@ -34,7 +34,8 @@ pub use builder::{Closure, ModuleBuilder, ValueId};
 pub use collective::{Collective, CollectiveKind};
 pub use devices::{DeviceError, check_devices};
 pub use edit::{
-    OUTFEED_SINK, bind_parameters, edit_custom_calls, find_feed, force_trip_counts, isolate_instructions, remove_feeds,
+    OPERAND_TOKENS, OUTFEED_SINK, RESULT_TOKENS, bind_parameters, edit_custom_calls, find_feed, force_trip_counts,
+    isolate_instructions, record_token_positions, remove_feeds, token_positions,
 };
 pub use element_type::{ElementKind, ElementType, FloatFormat, SpecialValues};
 pub use elided::{FillError, fill_elided_constants, has_elided_constants};

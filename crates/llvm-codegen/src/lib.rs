@@ -7,6 +7,9 @@ mod memory;
 mod ptx;
 mod translate;
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Once;
 
 use inkwell::OptimizationLevel;
@@ -65,8 +68,34 @@ pub fn llvm_version() -> String {
     format!("{major}.{minor}.{patch}")
 }
 
-/// Sets up a code generator, and an empty module for it.
-fn prepare<'c>(context: &'c Context, machine: Machine<'_>) -> Result<(TargetMachine, Module<'c>), CodegenError> {
+/// A thread keeps this many code generators: enough for two levels on a CPU and on a GPU.
+const KEPT_GENERATORS: usize = 4;
+
+thread_local! {
+    /// A code generator builds its tables for the instruction set on first use, which takes longer than a small kernel
+    /// does. So each thread keeps those that it made last, with their descriptions.
+    static GENERATORS: RefCell<VecDeque<(String, Rc<TargetMachine>)>> = const { RefCell::new(VecDeque::new()) };
+}
+
+/// Returns a code generator, and an empty module for it.
+fn prepare<'c>(context: &'c Context, machine: Machine<'_>) -> Result<(Rc<TargetMachine>, Module<'c>), CodegenError> {
+    let description = format!("{machine:?}");
+    let generator = GENERATORS.with_borrow_mut(|kept| {
+        if let Some((_, generator)) = kept.iter().find(|(known, _)| *known == description) {
+            return Ok(Rc::clone(generator));
+        }
+        let generator = Rc::new(new_generator(machine)?);
+        kept.truncate(KEPT_GENERATORS - 1);
+        kept.push_front((description, Rc::clone(&generator)));
+        Ok(generator)
+    })?;
+    let module = context.create_module("kernels");
+    module.set_triple(&generator.get_triple());
+    module.set_data_layout(&generator.get_target_data().get_data_layout());
+    Ok((generator, module))
+}
+
+fn new_generator(machine: Machine<'_>) -> Result<TargetMachine, CodegenError> {
     static REGISTER_TARGETS: Once = Once::new();
     REGISTER_TARGETS.call_once(|| {
         let config = InitializationConfig { asm_parser: false, disassembler: false, ..InitializationConfig::default() };
@@ -81,15 +110,11 @@ fn prepare<'c>(context: &'c Context, machine: Machine<'_>) -> Result<(TargetMach
         CodegenLevel::O2 => OptimizationLevel::Default,
         CodegenLevel::O3 => OptimizationLevel::Aggressive,
     };
-    let target_machine = Target::from_triple(&triple)
+    Target::from_triple(&triple)
         .map_err(failed_to("find the target"))?
         .create_target_machine(&triple, machine.cpu, machine.features, level, RelocMode::PIC, CodeModel::Small)
         .ok_or(machine.triple)
-        .map_err(failed_to("set up the target"))?;
-    let module = context.create_module("kernels");
-    module.set_triple(&triple);
-    module.set_data_layout(&target_machine.get_target_data().get_data_layout());
-    Ok((target_machine, module))
+        .map_err(failed_to("set up the target"))
 }
 
 /// Compiles named functions into one relocatable object. Calls on different threads do not wait for each other.

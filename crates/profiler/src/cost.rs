@@ -1,7 +1,7 @@
 //! The arithmetic and the memory traffic that an op needs, going by its shapes.
 
 use executable::InstructionRef;
-use hlo_ir::{Computation, Instruction, Module, Op, Shape};
+use hlo_ir::{Computation, ComputationId, Instruction, Module, Op, Shape};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Cost {
@@ -48,6 +48,32 @@ pub(crate) fn of_op(module: &Module, members: &[InstructionRef]) -> Cost {
         }
     }
     Cost { flops, bytes: Some(bytes) }
+}
+
+/// The floating-point operations and the bytes of memory traffic of an optimized module. As in XLA's cost analysis, a
+/// loop counts as one trip, and a conditional as its costliest branch.
+pub fn module_cost(module: &Module) -> [f64; 2] {
+    // A computation follows those that it calls, so their costs are already here.
+    let mut costs: Vec<[f64; 2]> = Vec::with_capacity(module.computations().len());
+    let add = |a: [f64; 2], b: [f64; 2]| [a[0] + b[0], a[1] + b[1]];
+    for (index, computation) in module.computations().iter().enumerate() {
+        let cost = |(id, instruction): (_, &Instruction)| {
+            let callees = instruction.op.callees().map(|callee| costs[callee.index()]);
+            match instruction.op {
+                Op::Parameter { .. } | Op::Constant(_) | Op::ElidedConstant => [0.0; 2],
+                Op::Tuple | Op::GetTupleElement { .. } | Op::Reshape => [0.0; 2],
+                Op::While { .. } | Op::Call { .. } => callees.fold([0.0; 2], add),
+                Op::Conditional { .. } => callees.fold([0.0f64; 2], |a, b| [a[0].max(b[0]), a[1].max(b[1])]),
+                _ => {
+                    let Cost { flops, bytes } = of_op(module, &[(ComputationId::new(index), id)]);
+                    [flops, bytes].map(Option::unwrap_or_default)
+                }
+            }
+        };
+        let total = computation.iter().map(cost).fold([0.0; 2], add);
+        costs.push(total);
+    }
+    costs[module.entry_id().index()]
 }
 
 /// Walks from the results to the parameters with the number of elements that are needed of each, so that a slice of

@@ -19,10 +19,12 @@ mod tests;
 mod timeline;
 mod xprof_profiler;
 
+pub use cost::module_cost;
 pub use counter::Counter;
 pub use error::ProfileError;
 pub use multi_pass::MultiPassProfiler;
 pub use ops::OpProfile;
+pub use output::joint_xspace;
 pub use plan::ProfileOptions;
 pub use profile::Profile;
 pub use xprof_profiler::XProfProfiler;

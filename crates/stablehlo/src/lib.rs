@@ -89,6 +89,13 @@ impl Program {
         &self.interface.parameters
     }
 
+    /// The kind of memory that each of `main`'s results asks for, such as `pinned_host`, if it asks.
+    pub fn result_memory_kinds(&self) -> Result<Vec<Option<String>>> {
+        let main = self.symbols.main()?;
+        let kind = |position| Some(main.of_port("res_attrs", position, "mhlo.memory_kind")?.string()?.to_string());
+        Ok((0..symbols::function_type(main)?.results.len()).map(kind).collect())
+    }
+
     /// The dimension variables, in the order in which the parameters first use them. There are none if all is static.
     ///
     /// Only an export names its variables. Otherwise, a dynamic dimension 1 of parameter 0 is the variable `arg0_1`.

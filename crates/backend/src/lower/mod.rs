@@ -3,7 +3,7 @@
 mod contraction;
 mod fusion;
 mod library;
-mod trips;
+pub(crate) mod trips;
 
 use std::rc::Rc;
 

@@ -134,3 +134,23 @@ pub(super) fn count(
     };
     u64::try_from(trips).ok().filter(|_| stays_in_range(left) && stays_in_range(right))
 }
+
+/// How often the most deeply repeated instruction of the module runs, if that is known for every loop.
+pub(crate) fn max_repeats(module: &Module) -> Option<u64> {
+    // A computation follows those that it calls, so their numbers are already here.
+    let mut repeats: Vec<Option<u64>> = Vec::with_capacity(module.computations().len());
+    for computation in module.computations() {
+        let most = computation.instructions().iter().try_fold(1, |most: u64, instruction| {
+            let inside = instruction.op.callees().try_fold(1, |most: u64, id| Some(most.max(repeats[id.index()]?)))?;
+            let trips = match instruction.op {
+                Op::While { condition, body } => {
+                    count(module, computation, instruction.operands[0], [condition, body])?
+                }
+                _ => 1,
+            };
+            Some(most.max(inside.saturating_mul(trips)))
+        });
+        repeats.push(most);
+    }
+    repeats[module.entry_id().index()]
+}

@@ -4,6 +4,7 @@ mod barriers;
 pub(crate) mod feeds;
 mod loops;
 mod parameters;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ pub use barriers::isolate_instructions;
 pub use feeds::{OUTFEED_SINK, find_feed, remove_feeds};
 pub use loops::force_trip_counts;
 pub use parameters::bind_parameters;
+pub use tokens::{OPERAND_TOKENS, RESULT_TOKENS, record_token_positions, token_positions};
 
 use crate::{Computation, ComputationId, CustomCall, InstrId, Instruction, Literal, Metadata, Module, Op, Shape};
 

@@ -13,4 +13,5 @@ pub(crate) mod wire {
 
 pub(crate) use chrome_trace::write_chrome_trace;
 pub(crate) use table::write_table;
+pub use xspace::joint_xspace;
 pub(crate) use xspace::xspace;

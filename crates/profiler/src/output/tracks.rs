@@ -5,6 +5,8 @@ use executable::{ThreadRole, TracedDevice};
 use crate::Profile;
 use crate::timeline::Span;
 
+pub(super) const HOST: &str = "/host:CPU";
+
 /// The host, or a GPU.
 pub(super) struct Process<'p> {
     /// The name of the host or the GPU, as XProf spells it.
@@ -39,7 +41,7 @@ pub(super) fn processes(profile: &Profile) -> Vec<Process<'_>> {
         stats: Vec::new(),
     });
     let ranges = Track { name: "Ranges".into(), events: ranges.collect() };
-    let mut processes = vec![Process { name: "/host:CPU".into(), tracks: vec![ranges] }];
+    let mut processes = vec![Process { name: HOST.into(), tracks: vec![ranges] }];
     for (local_index, id) in timeline.devices.clone().enumerate() {
         let tracks = tracks(profile, local_index, id);
         match profile.device {

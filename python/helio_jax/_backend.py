@@ -1,0 +1,58 @@
+"""Makes Helio JAX's backend `cpu`, and keeps XLA's CPU as the backend `xla`.
+
+JAX picks lowering rules, callbacks, donation and its cache by a backend's name, and gives them all only to `cpu`.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import threading
+from typing import Any
+
+import jax
+from jax._src import xla_bridge
+from jaxlib import _profiler, xla_client
+
+from helio_jax import _callbacks, _ffi, library_path
+from helio_jax._library import Function, require
+
+
+def take_over(platforms: list[str]) -> None:
+    """`platforms` are those that the user has asked for. They are changed last, so a failure leaves `helio` in place."""
+    api = xla_client.load_pjrt_plugin_dynamically("cpu", str(library_path()))
+    _profiler.register_plugin_profiler(api)
+    _callbacks.install()
+    _ffi.install()
+    if _options()["interruptible"]:
+        threading.Thread(target=_follow_interrupts, name="helio-interrupts", daemon=True).start()
+    xla_bridge.register_backend_factory("xla", xla_bridge.make_cpu_client)
+    xla_bridge.register_backend_factory("cpu", _make_client, fail_quietly=False)
+    renamed = [{"helio": "cpu", "cpu": "xla"}.get(platform, platform) for platform in platforms]
+    jax.config.update("jax_platforms", ",".join(dict.fromkeys([*renamed, "xla"])))
+
+
+def _make_client() -> Any:
+    return xla_bridge.make_pjrt_c_api_client("cpu", _options)
+
+
+def _options() -> dict[str, Any]:
+    options = {
+        "asynchronous": jax.config.read("jax_cpu_enable_async_dispatch"),
+        "interruptible": os.environ.get("HELIO_INTERRUPTIBLE") != "false",
+    }
+    flags = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    if jax.config.jax_num_cpu_devices >= 0:
+        options["num_devices"] = jax.config.jax_num_cpu_devices
+    elif flags:
+        options["num_devices"] = int(flags[-1])
+    return options
+
+
+def _follow_interrupts() -> None:
+    while True:
+        require(Function.WAIT_FOR_INTERRUPT)
+        # A program with a handler of its own may mean to finish its step and then save it.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            require(Function.STOP_LONG_EXECUTIONS)

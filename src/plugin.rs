@@ -1,0 +1,71 @@
+//! What the PJRT plugin needs beyond the stable interface. Nothing here is stable.
+
+pub use cpu_backend::KernelCache;
+pub use executable::{Promise, catch_panic};
+pub use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
+pub use hlo_ir::{OPERAND_TOKENS, RESULT_TOKENS};
+pub use profiler::joint_xspace;
+
+use crate::module::mlir;
+use crate::profiling::{ProfileOptions, Subject, XProfProfiler};
+use crate::{Compiled, Device, Error, Module};
+
+/// Reads StableHLO, and the kind of memory that each result of `main` asks for.
+pub fn read_stablehlo(bytes: Vec<u8>) -> Result<(Module, Vec<Option<String>>), Error> {
+    let read = || {
+        let program = stablehlo::Program::read(bytes.into())?;
+        Ok((Module(program.specialize_sizes(&[])?), program.result_memory_kinds()?))
+    };
+    Error::from_panics("reading StableHLO", || read().map_err(|cause| mlir::failed(cause, None)))
+}
+
+/// The positions of the tokens among the flattened parameters, and among the flattened results. A signature leaves
+/// tokens out, but a PJRT client passes a buffer for each.
+pub fn token_positions(module: &Module) -> [Vec<usize>; 2] {
+    let entry = module.ir().entry();
+    let parameters = entry.parameters().iter().map(|&id| &entry[id].shape);
+    [hlo_ir::token_positions(parameters), hlo_ir::token_positions([entry.result_shape()])]
+}
+
+/// Gives custom calls the attributes [`OPERAND_TOKENS`] and [`RESULT_TOKENS`].
+pub fn record_token_positions(module: Module) -> Module {
+    Module(hlo_ir::record_token_positions(module.into_ir()))
+}
+
+/// How often the most deeply repeated instruction runs, if that is known for every loop. It is never known for an
+/// executable that was read.
+pub fn max_repeats(compiled: &Compiled) -> Option<u64> {
+    compiled.max_repeats
+}
+
+/// The size of the machine code's object files.
+pub fn code_bytes(compiled: &Compiled) -> usize {
+    compiled.package.build().program.host_code_bytes()
+}
+
+/// The temporary memory of one execution.
+pub fn temp_bytes(compiled: &Compiled) -> usize {
+    compiled.package.build().program.temp_bytes()
+}
+
+/// The module after the passes, without the values of large constants.
+pub fn optimized_module(compiled: &Compiled) -> Result<Module, Error> {
+    let program = compiled.package.profile_source().decode(compiled.signature(), compiled.fingerprint());
+    Ok(Module(program.map_err(Error::of_package)?.debug_info.module))
+}
+
+/// The floating-point operations and the bytes of memory traffic of an [optimized module](optimized_module).
+pub fn cost(module: &Module) -> [f64; 2] {
+    profiler::module_cost(module.ir())
+}
+
+/// A profiler that takes the timeline of one device, which it calls `device_id`.
+pub fn timeline_profiler(compiled: &Compiled, device: &Device, device_id: usize) -> Result<XProfProfiler, Error> {
+    Subject::new(compiled, device).profiler(compiled.signature(), device_id..device_id + 1, &ProfileOptions::default())
+}
+
+/// The versions of Helio and LLVM, and the CPU that code is compiled for by default.
+pub fn build_description() -> String {
+    let host = executable::ResolvedTarget::new(&Default::default()).map(|target| target.named).unwrap_or_default();
+    format!("{}, {} {}", crate::compile::compiler_versions(), host.triple(), host.features())
+}
