@@ -1,9 +1,14 @@
-.PHONY: build demo test lint bench gpu-bundle llvm mpi
+.PHONY: build wheel demo test lint bench gpu-bundle llvm mpi
 
 HELIO := target/release/helio
 
 build: llvm
 	cargo build --release --locked -p helio-cli
+
+# The wheel serves every Python, so the one that builds it may be older than JAX needs.
+wheel: llvm
+	rm -f dist/helio_jax-*.whl
+	python3 -m pip wheel --quiet --no-deps --ignore-requires-python --wheel-dir dist .
 
 demo: build
 	$(HELIO) run examples/gpt2_small_prefill.hlo --num_repeats=5

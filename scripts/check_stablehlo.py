@@ -50,7 +50,7 @@ PARALLEL = re.compile(
     re.S,
 )
 # What docs/limits.md names: the causes in Helio's messages, and the tests of results that it gives as XLA does.
-LIMITS = re.compile(r"(collective_reduce|root that is chosen at run time|f6E2M3FN|f6E3M2FN|tf32)\b.*is not supported")
+LIMITS = re.compile(r"(collective_reduce|root that is chosen at run time|tf32)\b.*is not supported")
 AS_IN_XLA = ["@cross_replica_and_partition_issue_1933", "@reduce_precision_op_test_f64_zero_mantissa_bits"]
 
 

@@ -14,6 +14,7 @@ cargo fmt --all --check
 cargo clippy --locked --workspace --all-targets --features helio-cli/mpi -- -D warnings
 # With the examples, the features are those that clippy has just checked the dependencies with.
 RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --examples --features helio-cli/mpi --no-deps
-"$tools/bin/ruff" check scripts examples
+"$tools/bin/ruff" check scripts examples python
 "$tools/bin/mypy" --explicit-package-bases scripts examples
+"$tools/bin/mypy" --exclude tests python
 "$tools/bin/shellcheck" scripts/*.sh .ci/run

@@ -192,3 +192,8 @@ functions! {
     PJRT_TopologyDescription_MakeCanonicalShapeForMemorySpace: missing,
     PJRT_TopologyDescription_GetMemorySpaceKindIds: missing,
 }
+
+#[cfg(test)]
+pub(crate) fn layout() -> crate::tests::Layout {
+    crate::tests::layout!(PJRT_Api = Api: version, functions)
+}

@@ -179,3 +179,8 @@ impl Memory {
         self.kind_id as i32
     }
 }
+
+#[cfg(test)]
+pub(crate) fn layout() -> crate::tests::Layout {
+    crate::tests::layout!(PJRT_Memory_FunctionTable = Methods: instance_bytes, user_data, set_user_data)
+}

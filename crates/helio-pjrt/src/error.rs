@@ -184,3 +184,8 @@ impl From<helio::profiling::ProfileError> for Error {
         Self::new(Code::Internal, error.to_string())
     }
 }
+
+#[cfg(test)]
+pub(crate) fn layout() -> crate::tests::Layout {
+    crate::tests::layout!(PJRT_Error_FunctionTable = Methods: instance_bytes, extensions, destroy, message, code, for_each_payload)
+}

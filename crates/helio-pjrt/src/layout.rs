@@ -135,3 +135,8 @@ functions! {
 
 pub(crate) static EXTENSION: Extension<[Function; FUNCTIONS.len()]> =
     Extension::new(4, Address::of(&shardings::EXTENSION), FUNCTIONS);
+
+#[cfg(test)]
+pub(crate) fn layout() -> crate::tests::Layout {
+    crate::tests::layout!(PJRT_Buffer_MemoryLayout = MemoryLayout: headers, kind)
+}

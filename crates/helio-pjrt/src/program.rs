@@ -157,3 +157,8 @@ pub(crate) fn memory_stats(args: &mut MemoryStats) -> Result<()> {
     args.total_bytes.set(peak_bytes);
     args.allocation_figures.finish([0; 3])
 }
+
+#[cfg(test)]
+pub(crate) fn layout() -> crate::tests::Layout {
+    crate::tests::layout!(PJRT_Program = WrittenProgram: code, code_bytes, format)
+}

@@ -121,11 +121,13 @@ pub(crate) fn adopt(args: &mut Adopt) -> Result<()> {
     } else if shape.size_bytes() == 0 {
         release();
         helio::Buffer::zeroed(shape)?
-    } else {
+    } else if data.0.addr().is_multiple_of(MIN_ALIGNMENT) {
         return Err(Error::invalid(format!(
-            "a view of {shape} needs unaligned or strided data to be copied: Helio uses in place only row-major \
-             arrays that start at a multiple of {MIN_ALIGNMENT} bytes"
+            "Helio uses in place only row-major arrays of whole bytes, unlike this {shape}"
         )));
+    } else {
+        // JAX looks for these words.
+        return Err(Error::invalid(format!("the data of {shape} is not aligned to {MIN_ALIGNMENT} bytes.")));
     };
     args.buffer.finish(placed(array, args.type_code, &args.device, &args.memory)?)
 }

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 pub(crate) const TOKEN_CODE: i32 = 23;
 
 /// Each type with its number in `PJRT_Buffer_Type`, and in XLA's FFI.
-const TYPE_CODES: [(ElementType, i32, i32); 28] = {
+const TYPE_CODES: [(ElementType, i32, i32); 30] = {
     use ElementType::*;
     [
         (Pred, 1, 1),
@@ -39,6 +39,8 @@ const TYPE_CODES: [(ElementType, i32, i32); 28] = {
         (F8E3M4, 27, 29),
         (F8E8M0FNU, 28, 33),
         (F4E2M1FN, 29, 32),
+        (F6E2M3FN, 32, 36),
+        (F6E3M2FN, 33, 35),
     ]
 };
 

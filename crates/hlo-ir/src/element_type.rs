@@ -63,6 +63,10 @@ pub enum ElementType {
     C64,
     /// A complex number of two `F64`.
     C128,
+    /// 2 bits of exponent and 3 of mantissa, with no infinity or NaN.
+    F6E2M3FN,
+    /// 3 bits of exponent and 2 of mantissa, with no infinity or NaN.
+    F6E3M2FN,
 }
 
 /// The families of element types.
@@ -108,7 +112,7 @@ use ElementKind::{Complex, Float, Signed, Unsigned};
 use ElementType as T;
 
 /// In the order of the variants, which index it.
-const TYPES: [(ElementType, &str, ElementKind, u32); 28] = [
+const TYPES: [(ElementType, &str, ElementKind, u32); 30] = [
     (T::Pred, "pred", ElementKind::Pred, 1),
     (T::S2, "s2", Signed, 2),
     (T::S4, "s4", Signed, 4),
@@ -137,6 +141,8 @@ const TYPES: [(ElementType, &str, ElementKind, u32); 28] = [
     (T::F64, "f64", Float, 64),
     (T::C64, "c64", Complex, 64),
     (T::C128, "c128", Complex, 128),
+    (T::F6E2M3FN, "f6e2m3fn", Float, 6),
+    (T::F6E3M2FN, "f6e3m2fn", Float, 6),
 ];
 
 #[warn(missing_docs)]
@@ -221,6 +227,8 @@ impl ElementType {
         use SpecialValues::*;
         let (exponent_bits, mantissa_bits, bias, special_values) = match self {
             T::F4E2M1FN => (2, 1, 1, FiniteOnly),
+            T::F6E2M3FN => (2, 3, 1, FiniteOnly),
+            T::F6E3M2FN => (3, 2, 3, FiniteOnly),
             T::F8E3M4 => (3, 4, 3, Ieee),
             T::F8E4M3 => (4, 3, 7, Ieee),
             T::F8E4M3FN => (4, 3, 7, NanIsAllOnes),

@@ -121,6 +121,8 @@ mod tests {
         assert_eq!(round(F8E4M3FN, 464.0), 448.0);
         assert!(round(F8E4M3FN, 465.0).is_nan());
         assert_eq!(round(F4E2M1FN, -1e9), -6.0);
+        assert_eq!([round(F6E2M3FN, 1e9), round(F6E2M3FN, 0.1), round(F6E2M3FN, 2.3)], [7.5, 0.125, 2.25]);
+        assert_eq!([round(F6E3M2FN, 1e9), round(F6E3M2FN, 0.05), round(F6E3M2FN, 2.3)], [28.0, 0.0625, 2.5]);
         assert_eq!(round(F8E8M0FNU, 5.0), 4.0);
         assert_eq!(F8E5M2FNUZ.bits_from_f64(-1e-30), 0);
         assert_eq!([S4.bits_from_f64(-100.0), U4.bits_from_f64(100.0), S64.bits_from_f64(f64::NAN)], [8, 15, 0]);

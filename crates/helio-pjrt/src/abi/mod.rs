@@ -215,6 +215,7 @@ macro_rules! functions {
         }),*];
 
         #[cfg(test)]
+        #[allow(dead_code, reason = "Helio's own extension has no header to be compared with")]
         pub(crate) fn layouts() -> Vec<$crate::tests::Layout> {
             vec![$($crate::tests::Layout::of_handler(stringify!($name), $handler)),*]
         }
@@ -249,4 +250,9 @@ impl Version {
     pub(crate) const fn new(major: i32, minor: i32) -> Self {
         Self { header: Header::new(size_of::<Self>()), major, minor }
     }
+}
+
+#[cfg(test)]
+pub(crate) fn layouts() -> Vec<crate::tests::Layout> {
+    vec![named_value::layout(), crate::tests::layout!(PJRT_Extension_Base = Extension<()>: kind, next)]
 }

@@ -71,3 +71,8 @@ unsafe fn text<'a>(start: Address, length: usize) -> Result<&'a str> {
     let bytes = if start.0.is_null() { &[] } else { unsafe { slice::from_raw_parts(start.0.cast(), length) } };
     str::from_utf8(bytes).map_err(|cause| Error::invalid(format!("an option is not text: {cause}")))
 }
+
+#[cfg(test)]
+pub(crate) fn layout() -> crate::tests::Layout {
+    crate::tests::layout!(PJRT_NamedValue = NamedValue: name, name_length, kind, value, value_length)
+}

@@ -148,3 +148,13 @@ impl Arena {
         Some((ffi_type_code(element_type), self.keep::<u64>(words)))
     }
 }
+
+#[cfg(test)]
+pub(super) fn layouts() -> [crate::tests::Layout; 3] {
+    use crate::tests::layout;
+    [
+        layout!(XLA_FFI_Attrs = Dictionary: count, kinds, names, values),
+        layout!(XLA_FFI_Scalar = Scalar: type_code, value),
+        layout!(XLA_FFI_Array = Array: type_code, count, elements),
+    ]
+}

@@ -170,9 +170,10 @@ fn instantiate(
 #[cfg(test)]
 pub(crate) fn layouts() -> Vec<crate::tests::Layout> {
     use crate::tests::layout;
-    vec![
+    let own = [
         layout!(XLA_FFI_Buffer = Array: type_code, data, rank, dims),
         layout!(XLA_FFI_Args = Arrays: count, kinds, arrays),
         layout!(XLA_FFI_CallFrame = Frame: api, invocation, stage, operands, results, attributes, future),
-    ]
+    ];
+    own.into_iter().chain(attributes::layouts()).collect()
 }

@@ -175,3 +175,8 @@ pub(super) static API: Api = Api {
     internal_api: Address::NULL,
     functions: FUNCTIONS,
 };
+
+#[cfg(test)]
+pub(crate) fn layout() -> crate::tests::Layout {
+    crate::tests::layout!(XLA_FFI_Api = Api: version, internal_api, functions)
+}

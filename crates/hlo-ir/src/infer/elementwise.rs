@@ -84,7 +84,8 @@ pub(super) fn bitcast_convert(site: &Site) -> Result<ArrayShape> {
     let [operand] = site.arrays()?;
     let (from, to) = (operand.element_type(), site.declared_array()?.element_type());
     let is_plain = |element: ElementType| element.is_integer() || element.is_float();
-    ensure!(from == to || (is_plain(from) && is_plain(to)), "cannot read the bits of {from} as {to}");
+    let is_whole_ratio = from.bits() == to.bits() || (from.bits().is_power_of_two() && to.bits().is_power_of_two());
+    ensure!(from == to || (is_plain(from) && is_plain(to) && is_whole_ratio), "cannot read the bits of {from} as {to}");
     let mut dims = Dims::from_slice(operand.dims());
     if from.bits() > to.bits() {
         dims.push((from.bits() / to.bits()) as usize);

@@ -15,7 +15,9 @@ pub(super) fn bitcast(site: &Site) -> Result<ArrayShape> {
     ensure!(operand.size_bytes() == result.size_bytes(), "{operand} and {result} differ in size");
     // A type narrower than its byte relies on the spare bits being zero.
     let (from, to) = (operand.element_type(), result.element_type());
-    ensure!(to.bits() >= from.bits().min(8), "cannot read the bytes of {from} as {to}");
+    let has_integer_twin = |element_type: ElementType| element_type.bits().is_power_of_two();
+    let fits = to.bits() >= from.bits().min(8) && has_integer_twin(from) && has_integer_twin(to);
+    ensure!(from == to || fits, "cannot read the bytes of {from} as {to}");
     Ok(result.clone())
 }
 

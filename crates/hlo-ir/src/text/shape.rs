@@ -36,7 +36,7 @@ impl Cursor<'_> {
                 return self.expect(b')').map(|()| contents);
             }
             "token" => return self.expect(b'[').and_then(|()| self.expect(b']')).map(|()| Shape::Token),
-            name @ ("s1" | "u1" | "f6e2m3fn" | "f6e3m2fn" | "opaque") => {
+            name @ ("s1" | "u1" | "opaque") => {
                 return Err(start.error(ParseErrorKind::Unsupported(format!("the element type `{name}`"))));
             }
             name => ElementType::from_name(name).ok_or_else(|| start.expected("an element type"))?,

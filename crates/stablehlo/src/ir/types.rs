@@ -61,12 +61,14 @@ pub(crate) struct Quantization {
     pub(crate) zero_points: Vec<i64>,
 }
 
-const FLOATS: [(&str, ElementType); 13] = [
+const FLOATS: [(&str, ElementType); 15] = [
     ("f32", ElementType::F32),
     ("f64", ElementType::F64),
     ("bf16", ElementType::BF16),
     ("f16", ElementType::F16),
     ("f4E2M1FN", ElementType::F4E2M1FN),
+    ("f6E2M3FN", ElementType::F6E2M3FN),
+    ("f6E3M2FN", ElementType::F6E3M2FN),
     ("f8E3M4", ElementType::F8E3M4),
     ("f8E4M3", ElementType::F8E4M3),
     ("f8E4M3FN", ElementType::F8E4M3FN),
@@ -86,7 +88,6 @@ impl Element {
         let other = |bits| Some(Self::Other { name: name.into(), bits });
         match name {
             "index" => Some(Self::Plain(ElementType::S64)),
-            "f6E2M3FN" | "f6E3M2FN" => other(6),
             "tf32" => other(19),
             "f80" => other(80),
             "f128" => other(128),
