@@ -52,13 +52,13 @@ fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Err
         Platform::Gpu => gpu_backend::compile(input, options).map(|made| made.map_program(Program::Gpu)),
         _ => cpu_backend::compile(input, options).map(|made| made.map_program(Program::Cpu)),
     };
-    let cpu_backend::Compiled { program, signature, target, debug_info, max_repeats, stages } =
+    let cpu_backend::Compiled { program, signature, target, debug_info, max_instructions, stages } =
         made.map_err(Error::of_compile)?;
     let features = target.features().split(',').filter_map(|feature| feature.strip_prefix('+'));
     let required_features = if program.has_host_code() { features.map(str::to_owned).collect() } else { Vec::new() };
     let (settings, compiler) = (cpu_backend::settings(options), compiler_versions());
     let build = Build { program, signature, target, required_features, settings, compiler };
-    Ok(Compiled { package: Package::new(module, build).with_debug_info(debug_info), max_repeats, stages })
+    Ok(Compiled { package: Package::new(module, build).with_debug_info(debug_info), max_instructions, stages })
 }
 
 pub(crate) fn compiler_versions() -> String {

@@ -17,8 +17,8 @@ use crate::{
 #[derive(Clone)]
 pub struct Compiled {
     pub(crate) package: Package,
-    /// How often the most deeply repeated instruction runs. It is known only for what this process compiled.
-    pub(crate) max_repeats: Option<u64>,
+    /// A rough bound on the instructions of one execution. It is known only for what this process compiled.
+    pub(crate) max_instructions: Option<u64>,
     pub(crate) stages: Vec<(&'static str, Duration)>,
 }
 
@@ -37,7 +37,7 @@ impl Compiled {
     }
 
     pub(crate) fn of_stored(package: Package) -> Self {
-        Self { package, max_repeats: None, stages: Vec::new() }
+        Self { package, max_instructions: None, stages: Vec::new() }
     }
 
     /// Maps a file into memory and reads it. Constants are never copied.

@@ -10,11 +10,23 @@ use crate::module::mlir;
 use crate::profiling::{ProfileOptions, Subject, XProfProfiler};
 use crate::{Compiled, Device, Error, Module};
 
-/// Reads StableHLO, and the kind of memory that each result of `main` asks for.
-pub fn read_stablehlo(bytes: Vec<u8>) -> Result<(Module, Vec<Option<String>>), Error> {
+/// What StableHLO's `main` asks of the memory of its arrays, which a module does not keep.
+#[derive(Default)]
+pub struct Placements {
+    /// For each result, a kind such as `pinned_host`, or else nothing.
+    pub result_memory_kinds: Vec<String>,
+    /// For each argument and result, `default`, `auto`, a layout such as `{0,1}`, or else nothing.
+    pub layouts: Vec<String>,
+}
+
+/// Reads StableHLO in any form.
+pub fn read_stablehlo(bytes: Vec<u8>) -> Result<(Module, Placements), Error> {
     let read = || {
         let program = stablehlo::Program::read(bytes.into())?;
-        Ok((Module(program.specialize_sizes(&[])?), program.result_memory_kinds()?))
+        let [_, result_memory_kinds] = program.port_attributes("mhlo.memory_kind")?;
+        let placements =
+            Placements { result_memory_kinds, layouts: program.port_attributes("mhlo.layout_mode")?.concat() };
+        Ok((Module(program.specialize_sizes(&[])?), placements))
     };
     Error::from_panics("reading StableHLO", || read().map_err(|cause| mlir::failed(cause, None)))
 }
@@ -32,10 +44,10 @@ pub fn record_token_positions(module: Module) -> Module {
     Module(hlo_ir::record_token_positions(module.into_ir()))
 }
 
-/// How often the most deeply repeated instruction runs, if that is known for every loop. It is never known for an
+/// A rough bound on the instructions of one execution, if every loop's length is known. It is never known for an
 /// executable that was read.
-pub fn max_repeats(compiled: &Compiled) -> Option<u64> {
-    compiled.max_repeats
+pub fn max_instructions(compiled: &Compiled) -> Option<u64> {
+    compiled.max_instructions
 }
 
 /// The size of the machine code's object files.
@@ -51,7 +63,10 @@ pub fn temp_bytes(compiled: &Compiled) -> usize {
 /// The module after the passes, without the values of large constants.
 pub fn optimized_module(compiled: &Compiled) -> Result<Module, Error> {
     let program = compiled.package.profile_source().decode(compiled.signature(), compiled.fingerprint());
-    Ok(Module(program.map_err(Error::of_package)?.debug_info.module))
+    // A profile has a computation after the entry, for the copies of the buffer plan.
+    let (config, mut computations, entry) = program.map_err(Error::of_package)?.debug_info.module.into_parts();
+    computations.truncate(entry.index() + 1);
+    Ok(Module(hlo_ir::Module::new(config, computations, entry)))
 }
 
 /// The floating-point operations and the bytes of memory traffic of an [optimized module](optimized_module).

@@ -20,27 +20,33 @@ from helio_jax._library import Function, require
 
 
 def take_over(platforms: list[str]) -> None:
-    """`platforms` are those that the user has asked for. They are changed last, so a failure leaves `helio` in place."""
+    """`platforms` are those that the user has asked for."""
     api = xla_client.load_pjrt_plugin_dynamically("cpu", str(library_path()))
     _profiler.register_plugin_profiler(api)
     _callbacks.install()
     _ffi.install()
-    if _options()["interruptible"]:
-        threading.Thread(target=_follow_interrupts, name="helio-interrupts", daemon=True).start()
+    threading.Thread(target=_follow_interrupts, name="helio-interrupts", daemon=True).start()
     xla_bridge.register_backend_factory("xla", xla_bridge.make_cpu_client)
     xla_bridge.register_backend_factory("cpu", _make_client, fail_quietly=False)
+    xla_bridge._alias_to_platforms["helio"] = ["cpu"]
     renamed = [{"helio": "cpu", "cpu": "xla"}.get(platform, platform) for platform in platforms]
     jax.config.update("jax_platforms", ",".join(dict.fromkeys([*renamed, "xla"])))
 
 
 def _make_client() -> Any:
-    return xla_bridge.make_pjrt_c_api_client("cpu", _options)
+    # A client that knows the extension for layouts parses a layout's text for each array that NumPy reads, and one that
+    # does not takes the array as row-major, which it is. Executables look the extension up themselves, and need it.
+    require(Function.OFFER_LAYOUTS, False)
+    try:
+        return xla_bridge.make_pjrt_c_api_client("cpu", _options)
+    finally:
+        require(Function.OFFER_LAYOUTS, True)
 
 
 def _options() -> dict[str, Any]:
     options = {
         "asynchronous": jax.config.read("jax_cpu_enable_async_dispatch"),
-        "interruptible": os.environ.get("HELIO_INTERRUPTIBLE") != "false",
+        "interruptible": os.environ.get("HELIO_INTERRUPTIBLE") or "true",
     }
     flags = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
     if jax.config.jax_num_cpu_devices >= 0:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import functools
 import math
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import ml_dtypes
@@ -18,16 +17,19 @@ from jaxlib import _jax
 from helio_jax._library import Function, call, require
 
 
-@dataclasses.dataclass(frozen=True)
-class _Array:
+class _Array(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    memory_type: type[ctypes.Array[ctypes.c_char]]
+    # Gives the memory at an address, which is valid only during the callback.
+    memory_at: Callable[[int], Any]
     position: int
 
     def view(self, addresses: Any) -> np.ndarray[Any, Any]:
-        """The array in the execution's own memory, which is valid only during the callback."""
-        return np.ndarray(self.shape, self.dtype, self.memory_type.from_address(addresses[self.position]))
+        return np.ndarray(self.shape, self.dtype, self.memory_at(addresses[self.position]))
+
+    def copy(self, addresses: Any) -> np.ndarray[Any, Any]:
+        """An array over `bytes` is read-only, as XLA's is."""
+        return np.ndarray(self.shape, self.dtype, self.memory_at(addresses[self.position]).raw)
 
 
 def _dtype(name: str) -> np.dtype[Any]:
@@ -48,24 +50,21 @@ def _parse(signature: bytes) -> tuple[bool, list[_Array | None], list[_Array | N
         if bracket:
             shape, dtype = tuple(int(size) for size in dims.split(",") if size), _dtype(name)
             position = len(ports) - ports.count(None)
-            ports.append(_Array(shape, dtype, ctypes.c_char * (math.prod(shape) * dtype.itemsize), position))
+            memory_type = ctypes.c_char * (math.prod(shape) * dtype.itemsize)
+            ports.append(_Array(shape, dtype, memory_type.from_address, position))
         else:
             ports.append(None)
     arrow = words.index("->")
     return style == "write", ports[:arrow], ports[arrow + 1 :]
 
 
-def _read_only(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    array.setflags(write=False)
-    return array
-
-
 class _Buffer:
     """What `buffer_callback` passes for an operand or a result."""
 
-    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+    def __init__(self, array: np.ndarray[Any, Any], writeable: bool) -> None:
+        array.setflags(write=writeable)
         self._array = array
-        self.dtype, self.ndim, self.shape, self.writeable = array.dtype, array.ndim, array.shape, array.flags.writeable
+        self.dtype, self.ndim, self.shape, self.writeable = array.dtype, array.ndim, array.shape, writeable
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
@@ -82,26 +81,22 @@ class _Context:
         raise jax.errors.JaxRuntimeError("INVALID_ARGUMENT: XLA FFI GPU context is not available")
 
 
-def _run(function: Callable[..., Any], signature: bytes, addresses: Any) -> None:
-    writes_in_place, operands, results = _parse(signature)
-    if writes_in_place:
-        inputs = [port and _Buffer(_read_only(port.view(addresses))) for port in operands]
-        function(_Context(), *inputs, *[port and _Buffer(port.view(addresses)) for port in results])
-        return
-    # The function may keep its arguments, so it gets copies.
-    values = function(*[port and _read_only(port.view(addresses).copy()) for port in operands])
-    for port, value in zip(results, values, strict=True):
-        if port:
-            port.view(addresses)[...] = value
-
-
 _Words = ctypes.POINTER(ctypes.c_size_t)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_char_p, _Words, _Words)
 def _caller(function: Callable[..., Any], signature: bytes, addresses: Any, outcome: Any) -> None:
     try:
-        _run(function, signature, addresses)
+        writes_in_place, operands, results = _parse(signature)
+        if writes_in_place:
+            inputs = [port and _Buffer(port.view(addresses), writeable=False) for port in operands]
+            function(_Context(), *inputs, *[port and _Buffer(port.view(addresses), writeable=True) for port in results])
+        else:
+            # The function may keep its arguments, so it gets copies.
+            values = function(*[port and port.copy(addresses) for port in operands])
+            for port, value in zip(results, values, strict=True):
+                if port:
+                    port.view(addresses)[...] = value
         outcome[0] = 1
     except BaseException:
         # Libraries such as Equinox search the message for these words of XLA's.

@@ -22,6 +22,7 @@ class Function(enum.IntEnum):
     REGISTER_TYPE = 3
     WAIT_FOR_INTERRUPT = 4
     STOP_LONG_EXECUTIONS = 5
+    OFFER_LAYOUTS = 6
 
 
 class _Extension(ctypes.Structure):

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
 
 
@@ -74,7 +75,7 @@ def test_donation_never_changes_what_numpy_sees():
     x, host = jnp.zeros(100), aligned(100)
     view = np.asarray(x)
     assert step(x)[0] == step(jax.device_put(host))[0] == 1
-    assert view[0] == host[0] == 0
+    assert view[0] == host[0] == 0 and x.is_deleted()
 
 
 def test_a_view_outlives_the_deletion_of_its_array():
@@ -89,6 +90,23 @@ def test_programs_run_where_their_arguments_are():
     second = jax.devices()[1]
     y = jax.device_put(jnp.ones(1_000_000) * 2, second) + 1
     assert y.device == second and y[0] == 3
+
+
+def test_a_long_chain_of_copies_of_a_pending_array():
+    x = jax.jit(lambda n: jax.lax.fori_loop(0, n, lambda _, x: jnp.cos(x), 0.0))(30_000_000)
+    for step in range(20_000):
+        x = jax.device_put(x, jax.devices()[(step + 1) % 2])
+    assert abs(x - np.cos(x)) < 1e-6
+
+
+def test_only_row_major_layouts_can_be_asked_for():
+    def double(major_to_minor):
+        layout = Format(Layout(major_to_minor), make_single_device_sharding(jax.devices()[0]))
+        return jax.jit(lambda x: 2 * x, out_shardings=layout)(np.eye(2, 3))
+
+    assert double((0, 1)).sum() == 4
+    with pytest.raises(jax.errors.JaxRuntimeError, match="row-major order, and the program asks for {0,1}"):
+        double((1, 0))
 
 
 def test_memory_kinds_are_kept():
@@ -108,7 +126,7 @@ def test_statistics_follow_the_arrays_of_a_device():
 
 
 def test_the_memory_limit_gives_an_error(run_python):
-    done = run_python("jnp.ones(10_000_000).block_until_ready()", check=False, HELIO_MEMORY_LIMIT="1000000")
+    done = run_python("jnp.ones(10_000_000).unsafe_buffer_pointer()", check=False, HELIO_MEMORY_LIMIT="1000000")
     assert "RESOURCE_EXHAUSTED" in done.stderr and "the device's limit is 1000000" in done.stderr
 
 

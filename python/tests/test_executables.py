@@ -22,6 +22,7 @@ def test_a_compiled_function_describes_itself():
     compiled = jax.jit(layer).lower(X, W).compile()
     assert "tanh(" in compiled.as_text() and "fusion(" in compiled.as_text()
     assert compiled.cost_analysis()["flops"] == 2 * 4 * 8 * 2 + 4 * 2
+    assert "copies" not in jax.jit(lambda x: x).lower(X).compile().as_text()
     memory = compiled.memory_analysis()
     assert (memory.argument_size_in_bytes, memory.output_size_in_bytes) == (X.nbytes + W.nbytes, 32)
 

@@ -13,6 +13,10 @@ ENDLESS = """
     def endless_with_callback(x):
         return jax.lax.cond(x > 5, lambda: jax.pure_callback(np.cos, x, x), lambda: endless(x))
 
+    @jax.jit
+    def long_on_little_memory(x):
+        return jax.lax.fori_loop(0, 30, lambda _, x: jnp.sin(x[:, None, None] * x[:, None] - x).sum((1, 2)), x)
+
     def press_ctrl_c():
         threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
 
@@ -32,6 +36,7 @@ def test_a_call_returns_before_its_result_and_the_process_can_end(run_python):
         "endless(1.0).block_until_ready()",
         "float(endless(1.0))",
         "float(endless_with_callback(1.0))",
+        "long_on_little_memory(np.ones(2000)).block_until_ready()",
         "[endless(1.0) for _ in range(100)]",
     ],
 )

@@ -17,6 +17,7 @@ VERSION = "print(jax.devices()[0].client.platform_version)"
 def test_helio_is_the_cpu_and_xla_stays_available():
     assert jax.default_backend() == "cpu" and len(jax.devices()) == 2
     assert jax.devices()[0].client.platform_version.startswith("helio")
+    assert jax.devices("helio") == jax.devices()
     xla = jax.devices("xla")[0]
     assert xla.client.platform_version == "cpu"
     on_xla = jnp.sin(jax.device_put(jnp.arange(3.0), xla))
@@ -27,6 +28,10 @@ def test_helio_is_the_cpu_and_xla_stays_available():
 def test_the_plugin_does_nothing_unless_it_is_asked_for(run_python):
     program = f"{VERSION}; print('libhelio' in open('/proc/self/maps').read())"
     assert run_python(program, JAX_PLATFORMS="cpu").stdout.split() == ["cpu", "False"]
+
+
+def test_a_program_that_asks_for_the_cpu_stays_on_helio(run_python):
+    assert run_python(f"jax.config.update('jax_platforms', 'cpu'); {VERSION}").stdout.startswith("helio")
 
 
 def test_a_bad_option_fails_loudly(run_python):

@@ -2,7 +2,7 @@
 
 use helio::{ArrayShape, Buffer, ElementType};
 
-use crate::support::assert_results;
+use crate::support::{assert_results, assert_results_on_each_device};
 
 #[test]
 fn an_infinite_weight_stays_in_its_group_of_rows() {
@@ -37,4 +37,11 @@ fn either_part_makes_a_complex_number_true() {
     let parts = Buffer::from_slice(&[6], &[0.0f32, 1.0, 2.0, 0.0, 0.0, -0.0]).unwrap();
     let x = Buffer::from_bytes(ArrayShape::new(ElementType::C64, &[3]), parts.as_bytes()).unwrap();
     assert_results(text, &[x], &[&[1.0, 1.0, 0.0]]);
+}
+
+#[test]
+fn the_tanh_of_a_finite_number_plus_an_infinite_imaginary_part_is_nan() {
+    let text = "ENTRY main { x = c64[2] constant({(1e23, inf), (1e23, 0)})  y = c64[2] opt-barrier(x)
+        ROOT r = c64[2] tanh(y) }";
+    assert_results_on_each_device(text, &[&[f64::NAN, f64::NAN, 1.0, 0.0]]);
 }

@@ -16,16 +16,16 @@ pub struct Compiled<P> {
     pub signature: Signature,
     pub target: TargetMachineOptions,
     pub debug_info: DebugInfo,
-    /// How often the most deeply repeated instruction runs, if that is known for every loop.
-    pub max_repeats: Option<u64>,
+    /// A rough bound on the instructions of one execution, if the backend has one and every loop's length is known.
+    pub max_instructions: Option<u64>,
     /// The time that each stage took, in order.
     pub stages: Vec<(&'static str, Duration)>,
 }
 
 impl<P> Compiled<P> {
     pub fn map_program<Q>(self, convert: impl FnOnce(P) -> Q) -> Compiled<Q> {
-        let Self { program, signature, target, debug_info, max_repeats, stages } = self;
-        Compiled { program: convert(program), signature, target, debug_info, max_repeats, stages }
+        let Self { program, signature, target, debug_info, max_instructions, stages } = self;
+        Compiled { program: convert(program), signature, target, debug_info, max_instructions, stages }
     }
 }
 
@@ -88,10 +88,12 @@ impl<'o> Compilation<'o> {
         Ok(Planned { steps, placement, constants: lowered.constants })
     }
 
-    pub fn finish<P>(self, program: P, target: TargetMachineOptions) -> Compiled<P> {
+    /// `instructions` estimates the work of running each thunk and each loop's body once.
+    pub fn finish<P>(self, program: P, target: TargetMachineOptions, instructions: Option<f64>) -> Compiled<P> {
         let planned = self.debug_info.expect("a program is made from a plan");
         let debug_info = DebugInfo { thunks: self.origins.into_thunks(), ..planned };
-        let max_repeats = trips::max_repeats(&debug_info.module);
-        Compiled { program, signature: self.signature, target, debug_info, max_repeats, stages: self.stages }
+        let max_instructions =
+            instructions.and_then(|once| Some((once * trips::max_repeats(&debug_info.module)? as f64) as u64));
+        Compiled { program, signature: self.signature, target, debug_info, max_instructions, stages: self.stages }
     }
 }

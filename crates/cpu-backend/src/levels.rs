@@ -7,6 +7,7 @@
 
 use cpu_runtime::program::{Axis, CpuOp, SortOrder, Thunk, ThunkKind};
 use llvm_codegen::CodegenLevel;
+use runtime_core::Outputs;
 
 use crate::CompileOptions;
 use crate::kernel::LoopPlan;
@@ -16,6 +17,10 @@ use crate::kernels::Kernels;
 pub(crate) const ASSUMED_TRIPS: f64 = 10_000.0;
 /// The multiply-adds that the GEMM does in the time of one of a kernel's vector instructions.
 const GEMM_SPEED: f64 = 16.0;
+
+const COPY_COST_PER_BYTE: f64 = 1.0 / 16.0;
+/// For each byte that a sort, a top-k, an FFT or a custom call writes.
+const ROUTINE_COST_PER_BYTE: f64 = 8.0;
 
 /// O0 keeps values in registers only within a block, so it adds about this much to every iteration of a loop. That
 /// is several times the work of a short loop, and little beside a long chain of vector arithmetic.
@@ -36,10 +41,10 @@ impl Cost {
     }
 }
 
-/// The level for each kernel.
-pub(crate) fn choose(thunks: &[Thunk], kernels: &Kernels, options: &CompileOptions) -> Vec<CodegenLevel> {
+/// The level for each kernel, and the estimated work of running every thunk once.
+pub(crate) fn choose(thunks: &[Thunk], kernels: &Kernels, options: &CompileOptions) -> (Vec<CodegenLevel>, f64) {
     let costs = kernels.costs();
-    let mut tally = Tally { costs: &costs, penalties: vec![0.0; costs.len()], certain: 0.0 };
+    let mut tally = Tally { costs: &costs, penalties: vec![0.0; costs.len()], certain: 0.0, in_routines: 0.0 };
     tally.add(thunks, 1.0);
     // The guessed trips of loops must not make the work outside them look negligible.
     let mut allowance = options.o0_slowdown_allowed() * tally.certain + options.o0_instructions_allowed();
@@ -52,7 +57,7 @@ pub(crate) fn choose(thunks: &[Thunk], kernels: &Kernels, options: &CompileOptio
             levels[kernel] = CodegenLevel::O0;
         }
     }
-    levels
+    (levels, tally.certain + tally.in_routines)
 }
 
 struct Tally<'c> {
@@ -61,6 +66,8 @@ struct Tally<'c> {
     penalties: Vec<f64>,
     /// The work of running every thunk once.
     certain: f64,
+    /// A guess at the work of copies and of the other routines. It is too rough to justify slower kernels.
+    in_routines: f64,
 }
 
 impl Tally<'_> {
@@ -71,6 +78,14 @@ impl Tally<'_> {
 
     fn add(&mut self, thunks: &[Thunk], trips: f64) {
         for thunk in thunks {
+            self.in_routines += match &thunk.kind {
+                ThunkKind::Op(CpuOp::Kernel { .. } | CpuOp::Contraction(_)) => 0.0,
+                ThunkKind::Op(op) => {
+                    op.outputs().iter().map(|slice| slice.size_bytes as f64 * ROUTINE_COST_PER_BYTE).sum()
+                }
+                ThunkKind::Copy { to, .. } => to.size_bytes as f64 * COPY_COST_PER_BYTE,
+                _ => 0.0,
+            };
             match &thunk.kind {
                 ThunkKind::Op(CpuOp::Kernel { call, .. }) => self.kernel(call.kernel, 1.0, trips),
                 ThunkKind::Op(CpuOp::Contraction(gemm)) => {

@@ -33,7 +33,7 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
     let thunks = backend::emit_thunks(&steps, &placement, &mut kernels, &mut compilation.origins);
     compilation.dump.write("thunks.txt", || backend::describe_thunks(&thunks, thunks::describe))?;
     compilation.dump.write("kernels.txt", || kernels.to_string())?;
-    let levels = levels::choose(&thunks, &kernels, options);
+    let (levels, instructions) = levels::choose(&thunks, &kernels, options);
     compilation.lap("kernel_ir");
 
     let (functions, dump, cpu) = (kernels.functions(), &compilation.dump, &target.options);
@@ -55,5 +55,5 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
     compilation.lap("llvm");
 
     let program = Program { thunks, temp_bytes: placement.temp_bytes(), constants, objects, kernels };
-    Ok(compilation.finish(program, target.named))
+    Ok(compilation.finish(program, target.named, Some(instructions)))
 }

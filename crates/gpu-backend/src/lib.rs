@@ -53,5 +53,5 @@ pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Prog
 
     let (temp_bytes, host_programs) = (placement.temp_bytes(), lowerer.host.into_programs());
     let program = Program { compute_capability, thunks, temp_bytes, constants, objects, kernels, host_programs };
-    Ok(compilation.finish(program, target.named))
+    Ok(compilation.finish(program, target.named, None))
 }

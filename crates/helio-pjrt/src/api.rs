@@ -1,11 +1,13 @@
 //! The table of PJRT's functions, as of version 0.114.
 
+use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use crate::abi::Handle;
 use crate::abi::{
-    Address, CountedView, Function, Header, NamedValue, Nothing, Owned, OwnedBytes, Version, View, act, arguments,
-    destroy, functions, get, missing, report, try_get,
+    Address, CountedView, Function, NamedValue, Nothing, Owned, OwnedBytes, Version, View, act, arguments, destroy,
+    functions, get, missing, report, try_get,
 };
 use crate::buffer::{self, Buffer};
 use crate::client::{self, Client};
@@ -15,20 +17,28 @@ use crate::event::{self, Event};
 use crate::execute::{self, Context};
 use crate::loaded::{self, Loaded};
 use crate::program::{self, Program};
-use crate::{layout, transfer};
+use crate::{layout, shardings, transfer};
 
 #[repr(C)]
 pub(crate) struct Api {
-    header: Header,
+    size_bytes: usize,
+    extensions: AtomicPtr<c_void>,
     version: Version,
     pub(crate) functions: [Function; FUNCTIONS.len()],
 }
 
 pub(crate) static API: Api = Api {
-    header: Header::new(size_of::<Api>()).with_extensions(Address::of(&layout::EXTENSION)),
+    size_bytes: size_of::<Api>(),
+    extensions: AtomicPtr::new(Address::of(&layout::EXTENSION).0),
     version: Version::new(0, 114),
     functions: FUNCTIONS,
 };
+
+/// Adds the extension for layouts to the front of the list, or takes it off.
+pub(crate) fn offer_layouts(is_offered: bool) {
+    let first = if is_offered { Address::of(&layout::EXTENSION) } else { Address::of(&shardings::EXTENSION) };
+    API.extensions.store(first.0, Relaxed);
+}
 
 /// A client writes StableHLO of the lower of its own version and the plugin's current one.
 static ATTRIBUTES: [NamedValue; 3] = [
@@ -129,7 +139,7 @@ functions! {
     PJRT_Buffer_UnsafePointer: try_get(Buffer::address),
     PJRT_Buffer_IncreaseExternalReferenceCount: act(Buffer::add_external_reference),
     PJRT_Buffer_DecreaseExternalReferenceCount: act(Buffer::drop_external_reference),
-    PJRT_Buffer_OpaqueDeviceMemoryDataPointer: try_get(Buffer::address),
+    PJRT_Buffer_OpaqueDeviceMemoryDataPointer: try_get(Buffer::external_address),
     PJRT_CopyToDeviceStream_Destroy: missing,
     PJRT_CopyToDeviceStream_AddChunk: missing,
     PJRT_CopyToDeviceStream_TotalBytes: missing,
@@ -195,5 +205,5 @@ functions! {
 
 #[cfg(test)]
 pub(crate) fn layout() -> crate::tests::Layout {
-    crate::tests::layout!(PJRT_Api = Api: version, functions)
+    crate::tests::layout!(PJRT_Api = Api: extensions, version, functions)
 }

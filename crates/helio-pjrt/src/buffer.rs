@@ -1,13 +1,15 @@
 //! Buffers: arrays on a device, which may not have been computed yet.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use helio::plugin::Promise;
+use helio::plugin::{Promise, catch_panic};
 use helio::{ArrayShape, DeviceBuffer, PendingBuffer};
 
 use crate::abi::{Address, Handle, Out, Owned, View, arguments};
 use crate::device::{Device, Memory};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::event::Event;
 use crate::{lock, types};
 
@@ -54,13 +56,15 @@ impl Contents {
         step: impl FnOnce(helio::Buffer) -> Result<helio::Buffer> + Send + 'static,
     ) -> Result<Self> {
         let pending = match self {
-            Self::Ready(array) => return step(array).map(Self::Ready),
-            Self::Pending(pending) => pending,
+            Self::Pending(ref pending) if !self.is_ready() => pending.clone(),
+            ready => return step(ready.wait()?).map(Self::Ready),
         };
         let (promise, mut promised) = Promise::new(std::slice::from_ref(shape), None);
         pending.completion().clone().on_ready(move |_| {
-            let outcome = Self::Pending(pending).wait().and_then(step);
-            promise.fulfil(outcome.map(|array| vec![DeviceBuffer::on_host(array)]).map_err(Error::into_outcome));
+            without_nesting(Box::new(move || {
+                let outcome = Self::Pending(pending).wait().and_then(step);
+                promise.fulfil(outcome.map(|array| vec![DeviceBuffer::on_host(array)]).map_err(Error::into_outcome));
+            }))
         });
         Ok(Self::Pending(promised.results.remove(0)))
     }
@@ -70,6 +74,28 @@ impl Contents {
             Self::Ready(_) => Event::Done,
             Self::Pending(pending) => Event::of_result(pending.completion()),
         }
+    }
+}
+
+type Step = Box<dyn FnOnce()>;
+
+/// Runs `step` now, or after the step that this thread is in. Each copy in a chain of pending ones starts the next, and
+/// a long chain would otherwise overflow the stack.
+fn without_nesting(step: Step) {
+    thread_local! {
+        static WAITING: RefCell<Option<VecDeque<Step>>> = const { RefCell::new(None) };
+    }
+    let is_outermost = WAITING.with_borrow_mut(|waiting| {
+        let is_outermost = waiting.is_none();
+        waiting.get_or_insert_default().push_back(step);
+        is_outermost
+    });
+    if is_outermost {
+        while let Some(step) = WAITING.with_borrow_mut(|waiting| waiting.as_mut()?.pop_front()) {
+            // A step that panics drops its promise, which reports the failure.
+            _ = catch_panic(step);
+        }
+        WAITING.set(None);
     }
 }
 
@@ -127,22 +153,10 @@ impl Buffer {
         state.contents.clone().filter(|_| !state.is_deleted).ok_or_else(deleted)
     }
 
-    /// Takes the contents and deletes the buffer. As in XLA, one that has external references is only shared.
+    /// Deletes the buffer and returns its contents. They stay shared while there are external references.
     pub(crate) fn donate(&self) -> Result<Contents> {
-        let mut state = lock(&self.state);
-        if state.external_references > 0 {
-            drop(state);
-            return self.share();
-        }
-        let contents = state.contents.take().ok_or_else(deleted)?;
-        self.mark_deleted(&mut state);
-        Ok(contents)
-    }
-
-    fn mark_deleted(&self, state: &mut State) {
-        if !std::mem::replace(&mut state.is_deleted, true) {
-            self.memory.device.discount_buffer(self.shape.size_bytes());
-        }
+        let contents = self.share()?;
+        self.delete().map(|()| contents)
     }
 
     /// Changes the state, and then frees the contents if nobody can use them. That may call the client, so it is done
@@ -158,7 +172,9 @@ impl Buffer {
 
     pub(crate) fn delete(&self) -> Result<()> {
         self.release(|state| {
-            self.mark_deleted(state);
+            if !std::mem::replace(&mut state.is_deleted, true) {
+                self.memory.device.discount_buffer(self.shape.size_bytes());
+            }
             Ok(())
         })
     }
@@ -188,11 +204,16 @@ impl Buffer {
         self.share().map_or_else(Event::Failed, |contents| contents.event())
     }
 
-    /// Waits for the array, since its memory is chosen when it is computed. The address of an array that has failed is
-    /// null, and the buffer's event has the error.
+    /// Waits for the array, since its memory is chosen when it is computed.
     pub(crate) fn address(&self) -> Result<Address> {
         let contents = lock(&self.state).contents.clone().ok_or_else(deleted)?;
-        Ok(contents.wait().map_or(Address::NULL, |array| Address::of(array.as_bytes())))
+        Ok(Address::of(contents.wait()?.as_bytes()))
+    }
+
+    /// The address for an external reference. After Ctrl-C it is null, so that JAX goes on to wait for the buffer's
+    /// [event](Event::of_result).
+    pub(crate) fn external_address(&self) -> Result<Address> {
+        self.address().or_else(|error| if error.is(Code::Cancelled) { Ok(Address::NULL) } else { Err(error) })
     }
 
     fn copy_to(&self, memory: &'static Memory) -> Result<Owned<Self>> {

@@ -47,6 +47,16 @@ pub(crate) fn is_row_major(shape: &ArrayShape, strides_bytes: &[isize]) -> bool 
     strides.all(|((&stride, expected), &size)| stride == expected || size == 1)
 }
 
+/// Checks a layout that a program asks for, such as `{1,0}`. A word such as `auto` leaves the choice to the compiler.
+pub(crate) fn require_row_major(requested: &str) -> Result<()> {
+    let Some(dims) = requested.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) else { return Ok(()) };
+    let mut major_to_minor = dims.rsplit(',').filter(|dim| !dim.is_empty()).enumerate();
+    if major_to_minor.all(|(position, dim)| dim.trim().parse() == Ok(position)) {
+        return Ok(());
+    }
+    Err(Error::unimplemented(format!("Helio stores arrays in row-major order, and the program asks for {requested}")))
+}
+
 /// A `PJRT_Buffer_MemoryLayout`. `numbers` are the dimensions from minor to major if it is tiled, and otherwise strides,
 /// in which case the fields about tiles are unset. XLA does not fill in the sizes in the headers.
 #[repr(C)]

@@ -10,11 +10,11 @@ use crate::client::Client;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::program::Program;
-use crate::{ffi, lock, wire};
+use crate::{ffi, layout, lock, wire};
 
-/// A program that goes through at most this much memory runs on the caller's thread. It then takes about as long as
-/// handing it to the queue's thread and waking the caller would.
-const MAX_QUICK_BYTES: u64 = 1 << 20;
+/// A program of at most this many instructions runs on the caller's thread. It then takes about as long as handing it
+/// to the queue's thread and waking the caller would, which is some tens of microseconds.
+const MAX_QUICK_INSTRUCTIONS: u64 = 250_000;
 
 pub(crate) struct Loaded {
     pub(crate) client: Arc<Client>,
@@ -46,7 +46,7 @@ impl Loaded {
             logical_ids: (0..devices.len() as i32).map(|replica| [replica, 0]).collect(),
             devices,
             is_donated,
-            is_quick: program.work_bytes().is_some_and(|size_bytes| size_bytes <= MAX_QUICK_BYTES),
+            is_quick: program.max_instructions().is_some_and(|count| count <= MAX_QUICK_INSTRUCTIONS),
             calls_client: with_handlers.is_some(),
             executable: Mutex::new(Some(executable.into())),
             program,
@@ -107,8 +107,9 @@ fn read_module(source: &Source) -> Result<(Module, Vec<String>)> {
     let code = source.code.get()?;
     match source.format.text()? {
         "mlir" => {
-            let (module, kinds) = plugin::read_stablehlo(code.to_vec())?;
-            Ok((module, kinds.into_iter().map(Option::unwrap_or_default).collect()))
+            let (module, placements) = plugin::read_stablehlo(code.to_vec())?;
+            placements.layouts.iter().try_for_each(|requested| layout::require_row_major(requested))?;
+            Ok((module, placements.result_memory_kinds))
         }
         "hlo" => Ok((Module::from_proto(code)?, Vec::new())),
         "hlo_with_config" => {
@@ -153,7 +154,7 @@ pub(crate) fn compile(args: &mut Compile) -> Result<()> {
         parameter_tokens,
         result_tokens,
         result_memory_kinds,
-        max_repeats: plugin::max_repeats(&compiled),
+        max_instructions: plugin::max_instructions(&compiled),
         compile_options: compile_options.to_vec(),
     };
     args.loaded.finish(Loaded::new(client, Program::new(compiled, interface)?, &request)?)

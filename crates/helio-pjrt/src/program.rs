@@ -36,13 +36,8 @@ impl Program {
         &self.interface.compile_options
     }
 
-    /// A bound on the bytes that an execution goes through, unless it has a loop of unknown length.
-    pub(crate) fn work_bytes(&self) -> Option<u64> {
-        let once = self.parameters.size_bytes().saturating_add(self.results.size_bytes());
-        Some(
-            (once.saturating_add(plugin::temp_bytes(&self.compiled)) as u64)
-                .saturating_mul(self.interface.max_repeats?),
-        )
+    pub(crate) fn max_instructions(&self) -> Option<u64> {
+        self.interface.max_instructions
     }
 
     pub(crate) fn fingerprint(&self) -> View {

@@ -11,7 +11,7 @@ use helio::{Call, CallSite, HandlerError};
 use crate::abi::{Address, Extension, Function, Given, List, Nothing, arguments, functions};
 use crate::error::{Code, Error, Result};
 use crate::ffi::{self, Handler, Run, registry};
-use crate::interrupt;
+use crate::{api, interrupt};
 
 /// The custom calls whose function takes arrays and returns its results.
 const RETURNING_TARGETS: [&str; 2] = ["xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"];
@@ -83,6 +83,7 @@ fn function(index: u32) -> Result<Address> {
 
 arguments! {
     SetCaller { caller: Option<Caller> }
+    OfferLayouts { is_offered: usize }
     CreateError { message: List<u8> }
     RegisterHandler { target: List<u8>, instantiate: Option<Handler>, execute: Option<Handler> }
 }
@@ -92,6 +93,11 @@ fn set_caller(args: &mut SetCaller) -> Result<()> {
     CALLER
         .set(caller)
         .map_err(|_| Error::new(Code::FailedPrecondition, "the caller of Python callbacks is already set"))
+}
+
+fn offer_layouts(args: &mut OfferLayouts) -> Result<()> {
+    api::offer_layouts(args.is_offered != 0);
+    Ok(())
 }
 
 fn create_error(args: &mut CreateError) -> Result<()> {
@@ -122,6 +128,7 @@ functions! {
     register_type: registry::register_type,
     wait_for_interrupt: act(interrupt::wait),
     stop_long_executions: act(interrupt::stop_long_executions),
+    offer_layouts: offer_layouts,
 }
 
 /// The number is far from those of PJRT's own extensions, and spells `HELI`.

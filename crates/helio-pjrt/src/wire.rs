@@ -87,9 +87,9 @@ pub(crate) struct Interface {
     /// The kind of memory of each result, tokens included. A missing or empty one is the default.
     #[prost(string, repeated, tag = "3")]
     pub(crate) result_memory_kinds: Vec<String>,
-    /// How often the most deeply repeated instruction runs, if that is known.
+    /// A rough bound on the instructions of one execution, if there is one.
     #[prost(uint64, optional, tag = "4")]
-    pub(crate) max_repeats: Option<u64>,
+    pub(crate) max_instructions: Option<u64>,
     /// The `CompileOptionsProto` that the program was compiled with.
     #[prost(bytes, tag = "5")]
     pub(crate) compile_options: Vec<u8>,

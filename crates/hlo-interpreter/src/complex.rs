@@ -152,7 +152,7 @@ fn cosh(z: C) -> C {
 
 fn tanh(z: C) -> C {
     let (sine, cosine) = libm::sincos(z.im);
-    if z.re.abs() > 22.0 {
+    if z.re.abs() > 22.0 && (z.im.is_finite() || z.re.is_infinite()) {
         return C::new(z.re.signum(), 4.0 * sine * cosine * libm::exp(-2.0 * z.re.abs()));
     }
     let hyperbolic_sine = libm::sinh(z.re);

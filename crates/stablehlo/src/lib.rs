@@ -89,11 +89,15 @@ impl Program {
         &self.interface.parameters
     }
 
-    /// The kind of memory that each of `main`'s results asks for, such as `pinned_host`, if it asks.
-    pub fn result_memory_kinds(&self) -> Result<Vec<Option<String>>> {
+    /// The text of the attribute `name` on each of `main`'s arguments, and on each of its results. It is empty if absent.
+    pub fn port_attributes(&self, name: &str) -> Result<[Vec<String>; 2]> {
         let main = self.symbols.main()?;
-        let kind = |position| Some(main.of_port("res_attrs", position, "mhlo.memory_kind")?.string()?.to_string());
-        Ok((0..symbols::function_type(main)?.results.len()).map(kind).collect())
+        let texts = |list, count| {
+            let text = |position| Some(main.of_port(list, position, name)?.string()?.to_string());
+            (0..count).map(|position| text(position).unwrap_or_default()).collect()
+        };
+        let (arguments, results) = (main.region(0)?.arguments.len(), symbols::function_type(main)?.results.len());
+        Ok([texts("arg_attrs", arguments), texts("res_attrs", results)])
     }
 
     /// The dimension variables, in the order in which the parameters first use them. There are none if all is static.

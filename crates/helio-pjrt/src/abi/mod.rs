@@ -40,10 +40,6 @@ impl Header {
     pub(crate) fn size_bytes(self) -> usize {
         self.size_bytes
     }
-
-    pub(crate) const fn with_extensions(self, first: Address) -> Self {
-        Self { extensions: first, ..self }
-    }
 }
 
 /// A struct that a C caller fills in.

@@ -7,8 +7,8 @@ use super::attributes::Dictionary;
 use super::registry::{self, Deleter};
 use super::{INSTANTIATE, Run};
 use crate::abi::{
-    Address, Function, Given, Handle, Header, Out, Owned, Version, Whole, act, arguments, destroy, functions, get,
-    missing, report, try_get,
+    Address, Function, Given, Handle, Header, Out, Owned, Version, Whole, arguments, destroy, functions, get, missing,
+    report, try_get,
 };
 use crate::error::{Code, Error, Result};
 use crate::lock;
@@ -44,10 +44,9 @@ impl Drop for State {
 #[derive(Clone, Default)]
 pub(super) struct Future(Arc<OnceLock<Result<()>>>);
 
-impl Future {
-    fn complete(&self, outcome: Result<()>) -> Result<()> {
-        self.clone().0.set(outcome).map_err(|_| Error::new(Code::FailedPrecondition, "the future is already complete"))
-    }
+fn complete(future: &Handle<Future>, outcome: Result<()>) -> Result<()> {
+    let Future(shared) = future.get()?.clone();
+    shared.set(outcome).map_err(|_| Error::new(Code::FailedPrecondition, "the future is already complete"))
 }
 
 impl Given<Future> {
@@ -63,6 +62,7 @@ arguments! {
     StateAccess { invocation: Handle<Invocation<'static>>, stage: i32, type_id: Handle<i64>, data: Address }
     Schedule { _invocation: Address, task: Option<unsafe extern "C" fn(Address)>, argument: Address }
     ThreadCount { _invocation: Address, count: *mut i64 }
+    FinishFuture { future: Handle<Future> }
     FailFuture { future: Handle<Future>, error: Given<Error> }
     FindExtension { _invocation: Address, _kind: i64, extension: Out<Address> }
 }
@@ -131,7 +131,7 @@ fn thread_count(args: &mut ThreadCount) -> Result<()> {
 
 fn fail_future(args: &mut FailFuture) -> Result<()> {
     let error = args.error.take().ok_or_else(|| Error::invalid("the error is null"))?;
-    args.future.get()?.complete(Err(*error))
+    complete(&args.future, Err(*error))
 }
 
 static NO_OPTIONS: Dictionary = Dictionary::EMPTY;
@@ -152,7 +152,7 @@ functions! {
     XLA_FFI_ThreadPool_NumThreads: thread_count,
     // The size that XLA's header gives this struct leaves out its result.
     XLA_FFI_Future_Create: |args: &mut Whole<_>| report(|| Owned::new(Future::default()))(&mut args.0),
-    XLA_FFI_Future_SetAvailable: act(|future: &Future| future.complete(Ok(()))),
+    XLA_FFI_Future_SetAvailable: |args: &mut FinishFuture| complete(&args.future, Ok(())),
     XLA_FFI_Future_SetError: fail_future,
     XLA_FFI_RunId_Get: try_get(|invocation: &Invocation<'_>| Ok(invocation.run()?.id)),
     XLA_FFI_DeviceOrdinal_Get: try_get(|invocation: &Invocation<'_>| Ok(invocation.run()?.device_id)),

@@ -195,7 +195,9 @@ fn tanh(z: Complex<'_>) -> Complex<'_> {
     let near = Complex::new(sinh * z.re.unary(UnaryOp::Cosh), turn.im * turn.re).map(|part| part / denominator);
     let far_im = turn.im * turn.re * 4.0 * (abs(z.re) * -2.0).unary(UnaryOp::Exp);
     let far = Complex::new(times_sign(1.0, z.re), is_infinite(z.re).select(times_sign(0.0, z.im), far_im));
-    let result = near.unless(abs(z.re).compare(Gt, HYPERBOLIC_LIMIT), far);
+    // As in C, both parts are NaN if only the real part is finite.
+    let has_limit = is_infinite(z.re) | z.im.unary(UnaryOp::IsFinite);
+    let result = near.unless(abs(z.re).compare(Gt, HYPERBOLIC_LIMIT) & has_limit, far);
     Complex::new(result.re, is_zero(z.im).select(z.im, result.im))
 }
 
