@@ -64,9 +64,15 @@ pub(crate) fn client_for(client: &Client, targets: &[&str]) -> Result<Option<hel
     Ok(extended)
 }
 
+#[repr(C)]
+struct UserData {
+    type_id: i64,
+    data: Address,
+}
+
 arguments! {
     RegisterType { name: List<u8>, type_id: i64; deleter: Handle<Deleter> }
-    AddUserData { context: Handle<Context>, type_id: i64, data: Address }
+    AddUserData { context: Handle<Context>, user_data: UserData }
 }
 
 /// Gives the type an id unless it has one.
@@ -81,7 +87,7 @@ pub(crate) fn register_type(args: &mut RegisterType) -> Result<()> {
 }
 
 fn add_user_data(args: &mut AddUserData) -> Result<()> {
-    lock(&args.context.get()?.0).push((args.type_id, args.data));
+    lock(&args.context.get()?.0).push((args.user_data.type_id, args.user_data.data));
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use crate::abi::Arguments;
 use crate::error::Result;
-use crate::{abi, api, device, error, execute, ffi, layout, loaded, profiler, program, shardings};
+use crate::{abi, api, device, error, execute, ffi, loaded, profiler, program, shardings};
 
 pub(crate) struct Layout {
     pub(crate) name: &'static str,
@@ -54,7 +54,7 @@ fn assert_starts_match(layout: &Layout, fields: &[[usize; 2]]) {
 fn the_tables_have_every_function_in_its_place_with_the_right_arguments() {
     let tables = [
         api::layouts(),
-        layout::layouts(),
+        crate::layout::layouts(),
         shardings::layouts(),
         ffi::registry::layouts(),
         profiler::layouts(),
@@ -76,7 +76,7 @@ fn the_other_structs_match() {
     let expected = expected();
     let fields_of = |name| &expected.iter().find(|entry| entry.0 == name).unwrap().1;
     let structs = [
-        vec![api::layout(), error::layout(), device::layout(), layout::layout(), program::layout()],
+        vec![api::layout(), error::layout(), device::layout(), crate::layout::layout(), program::layout()],
         vec![Layout::of::<loaded::Source>("PJRT_Program"), ffi::services::layout()],
         abi::layouts(),
         ffi::layouts(),

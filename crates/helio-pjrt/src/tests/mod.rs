@@ -74,7 +74,7 @@ impl Drop for Client {
 
 /// Runs a program of one result, with one list of arguments for each device. The options are those of version 0.29.
 fn execute(loaded: usize, arguments: &[&[usize]]) -> Result<Vec<usize>, Error> {
-    let (options, mut results) = ([52, 0, 0, 0, 0, 0, 0], vec![0; arguments.len()]);
+    let (options, mut results) = ([52usize, 0, 0, 0, 0, 0, 0], vec![0; arguments.len()]);
     let lists: Vec<_> = arguments.iter().map(|list| at(list)).collect();
     let result_lists: Vec<_> = results.chunks_mut(1).map(at_mut).collect();
     let fields = [loaded, at(&options), at(&lists), lists.len(), arguments[0].len(), at(&result_lists), 0, 0];
