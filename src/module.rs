@@ -1,5 +1,6 @@
 //! Modules, with their representation hidden.
 
+mod constants;
 pub(crate) mod mlir;
 mod replay;
 mod symbolic;
@@ -8,6 +9,7 @@ mod weights;
 use std::path::Path;
 use std::{fmt, fs};
 
+use bytes::Bytes;
 use hlo_ir::{Literal, Snapshot};
 
 pub(crate) use self::mlir::StablehloError;
@@ -59,15 +61,17 @@ impl Module {
 
     /// Also returns the arguments that an `HloSnapshot` holds, which match the signature. Other protos hold none.
     pub fn from_proto_with_arguments(bytes: impl Into<Vec<u8>>) -> Result<(Self, Option<Vec<Buffer>>), Error> {
-        let Snapshot { module, arguments } = hlo_ir::parse_proto(bytes.into().into()).map_err(Error::of_proto)?;
+        let (file, out_of_memory) = (Bytes::from(bytes.into()), |error| Error::new(ErrorKind::OutOfMemory, error));
+        let Snapshot { module, arguments } = hlo_ir::parse_proto(file.clone()).map_err(Error::of_proto)?;
         let module = Self::verified(module)?;
-        if arguments.is_empty() {
-            return Ok((module, None));
+        if !arguments.is_empty() {
+            module.signature().check_arguments(arguments.iter().map(Literal::shape)).map_err(Error::invalid)?;
         }
-        module.signature().check_arguments(arguments.iter().map(Literal::shape)).map_err(Error::invalid)?;
-        let buffers = arguments.iter().map(|argument| Buffer::from_bytes(argument.shape().clone(), argument.bytes()));
-        let buffers = buffers.collect::<Result<_, _>>().map_err(|error| Error::new(ErrorKind::OutOfMemory, error))?;
-        Ok((module, Some(buffers)))
+        let buffers =
+            arguments.into_iter().map(|argument| Buffer::from_bytes(argument.shape().clone(), argument.bytes()));
+        let buffers: Vec<Buffer> = buffers.collect::<Result<_, _>>().map_err(out_of_memory)?;
+        let module = Self(constants::move_out(module.0, file).map_err(out_of_memory)?);
+        Ok((module, (!buffers.is_empty()).then_some(buffers)))
     }
 
     /// Writes a binary `HloModuleProto`.

@@ -126,7 +126,7 @@ pub(super) fn read_literal(literal: wire::Literal) -> Result<Literal> {
     }
     if element_type == ElementType::Pred {
         bytes = bytes.iter().map(|&byte| u8::from(byte != 0)).collect();
-    } else if element_type.bits() < 8 {
+    } else if element_type.bits() < 8 && bytes.iter().fold(0, |all, byte| all | byte) >> element_type.bits() != 0 {
         bytes = bytes.iter().map(|byte| byte & ((1 << element_type.bits()) - 1)).collect();
     }
     Ok(from_layout_order(&shape, bytes))
