@@ -105,3 +105,16 @@ fn a_complex_product_is_one_real_product_in_every_orientation() {
         }
     }
 }
+
+#[test]
+fn a_few_rows_for_each_matrix_of_a_batch_are_multiplied_as_vectors() {
+    for (lhs, depth) in [("3,3,64", 2), ("3,3,200", 0)] {
+        let text = format!(
+            "e {{ q = f32[{lhs}] parameter(0)  cache = f32[200,3,64] parameter(1)
+                  s = dot(q, cache), lhs_batch_dims={{0}}, rhs_batch_dims={{1}},
+                                     lhs_contracting_dims={{2}}, rhs_contracting_dims={{{depth}}} }}"
+        );
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+        assert!(dumped(&text, "thunks.txt").contains("rows []"), "{text}");
+    }
+}

@@ -1,6 +1,6 @@
 //! Convolutions of dilated inputs, and convolutions to few features.
 
-use helio::CompileOptions;
+use helio::{CompileOptions, OptPreset};
 
 use crate::support::{
     Random, assert_agrees_with_interpreter, assert_results_on_each_device, compiled, difference, dumped, fractions,
@@ -76,4 +76,25 @@ fn a_convolution_to_few_features_is_a_fused_loop() {
         assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
         assert!(!dumped(&text, "thunks.txt").contains("gemm"), "{text}");
     }
+}
+
+#[test]
+fn winograd_is_close_and_is_not_used_where_sums_must_be_plain() {
+    let text = |precision: &str| {
+        format!(
+            "e {{ x = f32[2,14,19,32] parameter(0)  w = f32[3,3,32,48] parameter(1)  skip = f32[2,14,19,48] parameter(2)
+                  y = f32[2,14,19,48] convolution(x, w), window={{size=3x3 pad=1_1x1_1}}, dim_labels=b01f_01io->b01f,
+                      operand_precision={{{precision},{precision}}}
+                  z = add(y, skip) }}"
+        )
+    };
+    let arguments = small_integers(&text("default"));
+    let exact = interpreted(&text("default"), &arguments);
+    let results = |precision, preset| run(&*compiled(&text(precision), &CompileOptions::new(preset)), &arguments);
+    let by_winograd = results("default", OptPreset::FastRuntime);
+    assert_eq!(difference(&by_winograd, &exact, 128.0), None);
+    // Plain sums of small integers are exact, and the transforms' fractions are not.
+    assert_ne!(difference(&by_winograd, &exact, 0.0), None);
+    assert_eq!(difference(&results("highest", OptPreset::FastRuntime), &exact, 0.0), None);
+    assert_eq!(difference(&results("default", OptPreset::FastCompile), &exact, 0.0), None);
 }

@@ -1,5 +1,6 @@
 //! The compilers, judged by the interpreter, by XLA's answers and by arithmetic.
 
+mod attention;
 mod builder;
 mod callbacks;
 mod cluster;
@@ -21,6 +22,7 @@ mod names;
 mod ops;
 mod partial_updates;
 mod profiling;
+mod quantized;
 mod random_graphs;
 mod random_state;
 mod reductions;

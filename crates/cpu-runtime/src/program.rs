@@ -90,14 +90,18 @@ pub struct Contraction {
     pub depth: Vec<Axis>,
     pub starts: Vec<StartIndex>,
     pub lhs: Slice,
-    /// `bf16`, `f16` or `f32` for an `f32` output; `f64` for an `f64` output. The same goes for `rhs_type`.
+    /// This is the output's type, or one that the GEMM widens to it: `bf16`, `f16` and integers of 4 or 8 bits to `f32`,
+    /// and integers of 8 bits to `s32`. The same goes for `rhs_type`.
     pub lhs_type: ElementType,
     pub rhs: Slice,
     pub rhs_type: ElementType,
     pub output: Slice,
+    /// `f32`, `f64` or `s32`.
     pub output_type: ElementType,
     /// Whether the result must have the same bits on every CPU.
     pub portable: bool,
+    /// Whether a convolution may be computed by Winograd's method, which rounds differently from a sum.
+    pub allows_winograd: bool,
     /// Called once for each finished block of the output while it is in cache, and may overwrite it. Its work items are
     /// the rows, numbered consecutively through all batches. Its columns start at a multiple of
     /// [`EPILOGUE_COLUMN_MULTIPLE`], and end at such a multiple or at the end of the row.

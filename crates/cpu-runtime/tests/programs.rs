@@ -144,6 +144,7 @@ fn damaged_programs_are_refused() {
             output,
             output_type: F32,
             portable: false,
+            allows_winograd: false,
             epilogue: None,
         };
         damage(&mut contraction);

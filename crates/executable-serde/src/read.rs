@@ -217,6 +217,7 @@ fn contraction(thunk: wire::Contraction) -> Result<Contraction> {
         output: slice(thunk.output)?,
         output_type: element_type(&thunk.output_type)?,
         portable: thunk.portable,
+        allows_winograd: thunk.allows_winograd,
         epilogue: thunk.epilogue.map(kernel_call).transpose()?,
     })
 }

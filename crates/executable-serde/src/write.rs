@@ -165,6 +165,7 @@ fn contraction(thunk: &Contraction) -> Kind {
         output,
         output_type,
         portable,
+        allows_winograd,
         epilogue,
     } = thunk;
     let axis = |&Axis { size, lhs_stride, rhs_stride }: &_| wire::contraction::Axis {
@@ -191,6 +192,7 @@ fn contraction(thunk: &Contraction) -> Kind {
         output: Some(slice(output)),
         output_type: output_type.name().into(),
         portable: *portable,
+        allows_winograd: *allows_winograd,
         epilogue: epilogue.as_ref().map(kernel_call),
     })
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use helio::runner::{ArgumentMode, Arguments, DeviceType, Program, RunOptions};
-use helio::{Buffer, Bundle, Client, Cluster, Device, ExecuteOptions};
+use helio::{ArrayShape, Buffer, Bundle, Client, Cluster, Device, ExecuteOptions};
 use serde_json::Value;
 
 fn stored(name: &str) -> PathBuf {
@@ -74,6 +74,23 @@ fn the_stored_random_state_follows_the_seed() {
         let results = executable.execute(Vec::new(), &ExecuteOptions::default().with_seed(9)).unwrap();
         assert_eq!(results[0].as_slice::<u64>().unwrap(), [0x701_2395, 9, 0x701_2398, 9]);
     }
+}
+
+#[test]
+fn the_stored_quantized_products_and_convolution_give_their_results() {
+    // SAFETY: the project's own compiler made these files, and nothing writes to them.
+    let compiled = unsafe { helio::Compiled::from_file(stored(&format!("products.{ARCH}.helio"))) }.unwrap();
+    let executable = Client::cpu().load(compiled).unwrap();
+    let elements: [&[u8]; 6] =
+        [&[200], &[0xfd], &1.5f32.to_le_bytes(), &[0xe], &2f32.to_le_bytes(), &3f32.to_le_bytes()];
+    let filled = |(shape, element): (&ArrayShape, &[u8])| {
+        Buffer::from_bytes(shape.clone(), &element.repeat(shape.element_count())).unwrap()
+    };
+    let arguments: Vec<_> = executable.signature().parameters().iter().zip(elements).map(filled).collect();
+    let results = executable.execute(arguments.iter().map(Into::into).collect(), &ExecuteOptions::default()).unwrap();
+    assert_eq!(results[0].as_slice::<i32>().unwrap(), [32 * 200 * -3; 128]);
+    assert_eq!(results[1].as_slice::<f32>().unwrap(), [32.0 * 1.5 * -2.0; 128]);
+    assert!(results[2].as_slice::<f32>().unwrap().iter().all(|sum| (sum - 288.0 * 6.0).abs() < 0.05));
 }
 
 #[test]

@@ -6,8 +6,13 @@ pub struct Capabilities {
     /// Whether the backend divides a long reduction among threads itself. Otherwise the `canonical` pass rewrites such
     /// a reduction in two stages.
     pub splits_long_reductions: bool,
-    /// Whether the GEMM multiplies integers of 8 bits or more. Otherwise integer products are fused as loops.
-    pub has_integer_gemm: bool,
+    /// Whether the GEMM sums in every integer type of 8 bits or more. Otherwise it sums only in `s32`, and a product of
+    /// wider integers is fused as a loop.
+    pub gemm_sums_any_integer: bool,
+    /// Whether the GEMM widens small integers as it reads them: those of 4 or 8 bits to `f32`, and of 8 bits to `s32`.
+    pub gemm_widens_bytes: bool,
+    /// Whether attention is computed in blocks that fit in the cache. Otherwise all its scores are stored at once.
+    pub blocks_attention: bool,
     /// Whether the GEMM can offset an operand by start indices that are known only at run time. Otherwise a
     /// `dynamic-slice` is copied before it is multiplied.
     pub gemm_reads_dynamic_slices: bool,
@@ -26,7 +31,9 @@ impl Default for Capabilities {
     fn default() -> Self {
         Self {
             splits_long_reductions: false,
-            has_integer_gemm: false,
+            gemm_sums_any_integer: false,
+            gemm_widens_bytes: true,
+            blocks_attention: true,
             gemm_reads_dynamic_slices: true,
             vectorizes_thin_products: true,
             vectorizes_nested_reductions: true,

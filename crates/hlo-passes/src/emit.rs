@@ -28,27 +28,39 @@ pub(crate) fn rewrite(
     applies: impl Fn(&Instruction, &Computation) -> bool,
     mut rule: impl for<'e> FnMut(&'e Emitter<'e>, &Instruction, &[Node<'e>]) -> Result<Option<Node<'e>>, PassError>,
 ) -> Result<hlo_ir::Module, PassError> {
-    let chosen: Vec<Vec<bool>> = (module.computations().iter())
-        .map(|computation| computation.instructions().iter().map(|old| applies(old, computation)).collect())
+    let chosen = (module.computations().iter())
+        .map(|computation| {
+            computation.instructions().iter().map(|old| applies(old, computation).then_some(())).collect()
+        })
         .collect();
-    if !chosen.iter().flatten().any(|&is_chosen| is_chosen) {
+    rewrite_planned(module, chosen, |emitter, (), instruction, operands| rule(emitter, instruction, operands))
+}
+
+/// Like [`rewrite`], where `plans` has an entry for each instruction of each computation. An instruction that has a plan
+/// is passed to `rule` with it.
+pub(crate) fn rewrite_planned<P>(
+    module: hlo_ir::Module,
+    plans: Vec<Vec<Option<P>>>,
+    mut rule: impl for<'e> FnMut(&'e Emitter<'e>, P, &Instruction, &[Node<'e>]) -> Result<Option<Node<'e>>, PassError>,
+) -> Result<hlo_ir::Module, PassError> {
+    if plans.iter().flatten().all(Option::is_none) {
         return Ok(module);
     }
     let (config, old_computations, entry) = module.into_parts();
     let computations = RefCell::new(Vec::new());
     let mut new_ids: Vec<ComputationId> = Vec::new();
-    for (computation, chosen) in old_computations.into_iter().zip(chosen) {
+    for (computation, plans) in old_computations.into_iter().zip(plans) {
         let (name, root) = (computation.name().clone(), computation.root());
         let emitter = Emitter::new(&computations, &name);
-        let mut replaced: Vec<InstrId> = Vec::with_capacity(chosen.len());
-        for (mut instruction, is_chosen) in computation.into_instructions().into_iter().zip(chosen) {
+        let mut replaced: Vec<InstrId> = Vec::with_capacity(plans.len());
+        for (mut instruction, plan) in computation.into_instructions().into_iter().zip(plans) {
             instruction.operands.iter_mut().for_each(|operand| *operand = replaced[operand.index()]);
             instruction.op.callees_mut().into_iter().for_each(|callee| *callee = new_ids[callee.index()]);
             let mut replacement = None;
-            if is_chosen {
+            if let Some(plan) = plan {
                 emitter.set_origin(&instruction);
                 let operands: Vec<_> = instruction.operands.iter().map(|&id| emitter.node(id)).collect();
-                replacement = rule(&emitter, &instruction, &operands)?.map(Node::id);
+                replacement = rule(&emitter, plan, &instruction, &operands)?.map(Node::id);
             }
             replaced.push(replacement.unwrap_or_else(|| emitter.append(instruction)));
         }

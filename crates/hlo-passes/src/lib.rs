@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod attention;
 mod canonical;
 mod capabilities;
 mod emit;
@@ -30,7 +31,7 @@ pub struct PassOptions {
     /// Whether a large computation with many callers stays a call, so that it is optimized and fused only once.
     pub flatten_after_fusion: bool,
     pub target: Capabilities,
-    /// Whether a loop may add a sparse update in place, which can change the order of a sum and the sign of a zero.
+    /// Whether a rewrite may change the order of a sum, where a factor is applied, or the sign of a zero.
     pub platform_dependent_math: bool,
 }
 
@@ -51,7 +52,7 @@ pub const PIPELINE: &[Pass] = &[
     ("combiners", |module, options| {
         if combiners::applies(&module) { simplify::run(combiners::run(module)?, options) } else { Ok(module) }
     }),
-    ("canonical", canonical::run),
+    ("canonical", |module, options| canonical::run(attention::run(module, options)?, options)),
     ("fusion", |module, options| Ok(fusion::run(module, options))),
 ];
 

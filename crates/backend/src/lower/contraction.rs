@@ -1,7 +1,7 @@
 //! A dot or convolution as the strides of a matrix product.
 
 use hlo_indexing::{Atom, Index, Variable};
-use hlo_ir::{ComputationId, ElementType, Op};
+use hlo_ir::{ComputationId, ElementType, Op, Precision};
 use kernel_ir::formula::{self, Expression, Formula, Layout, NodeId};
 use runtime_core::Axis;
 
@@ -34,6 +34,8 @@ pub struct Product {
     pub starts: Vec<SlicedAxis>,
     pub factors: [Factor; 2],
     pub sum_type: ElementType,
+    /// Whether this is a convolution with a 3 by 3 window that does not ask for the highest precision.
+    pub suits_winograd: bool,
 }
 
 impl Product {
@@ -83,7 +85,11 @@ impl Product {
             }
         }
         let factors = factors.map(locate);
-        Ok(Self { batch, rows, columns, depth, starts, factors, sum_type: site.instruction.array().element_type() })
+        let (fused, sum_type) = (&site.module[calls], site.instruction.array().element_type());
+        let suits_winograd = matches!(&fused[fused.root()].op, Op::Convolution(convolution)
+            if convolution.window.iter().map(|window| (window.size, window.stride)).eq([(3, 1); 2])
+                && !convolution.precision.operands.contains(&Precision::Highest));
+        Ok(Self { batch, rows, columns, depth, starts, factors, sum_type, suits_winograd })
     }
 }
 

@@ -4,6 +4,7 @@
 //! *epilogue*. The GEMM calls the epilogue on each finished part of the product, while that part is still in cache. The
 //! thunk is then emitted in the user's place, because the epilogue's other operands may be computed after the dot.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use backend::lower::{Product, Site, Template, slice_of, updated_operand};
@@ -31,6 +32,11 @@ const MAX_HIDDEN_STREAMS: usize = 8;
 const MIN_HIDING_DEPTH: usize = 128;
 const MIN_HIDING_ELEMENTS: usize = 1 << 17;
 
+/// In a batch of products with this few rows, as when grouped heads decode, each row is multiplied as a vector. That
+/// streams a matrix without packing it, and the other rows then find the matrix in cache, if it is of such a size.
+const MAX_VECTOR_ROWS: usize = 4;
+const CACHED_MATRIX_BYTES: RangeInclusive<usize> = 32 << 10..=512 << 10;
+
 struct Gemm {
     name: Arc<str>,
     product: Product,
@@ -45,8 +51,11 @@ pub(super) struct PendingGemm {
 impl Lowerer {
     /// Lowers a GEMM fusion. If the GEMM gets an epilogue, its step is added later, when that user is lowered.
     pub(super) fn gemm(&mut self, site: &mut Site<'_, Work>, calls: ComputationId) -> Result<(), CompileError> {
-        let gemm =
-            Gemm { name: site.instruction.name.clone(), product: Product::of(site, calls)?, output: site.results[0] };
+        let gemm = Gemm {
+            name: site.instruction.name.clone(),
+            product: with_rows_as_vectors(Product::of(site, calls)?),
+            output: site.results[0],
+        };
         let sizes =
             [&gemm.product.columns, &gemm.product.depth].map(|axes| axes.iter().map(|axis| axis.size).product());
         match self.epilogue(site, sizes)? {
@@ -123,6 +132,22 @@ impl Lowerer {
     }
 }
 
+fn with_rows_as_vectors(mut product: Product) -> Product {
+    let [rows, columns, depth] =
+        [&product.rows, &product.columns, &product.depth].map(|axes| axes.iter().map(|axis| axis.size).product());
+    let matrix_bytes = usize::saturating_mul(columns, depth * product.factors[1].element_type.size_bytes());
+    let has_contiguous_lines = matches!((&product.columns[..], &product.depth[..]), ([column], [depth])
+        if column.rhs_stride == 1 || depth.rhs_stride == 1);
+    if !product.batch.is_empty()
+        && rows <= MAX_VECTOR_ROWS
+        && has_contiguous_lines
+        && CACHED_MATRIX_BYTES.contains(&matrix_bytes)
+    {
+        product.batch.append(&mut product.rows);
+    }
+    product
+}
+
 fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, writes: Vec<Write>) -> Step<Work> {
     let of_epilogue =
         epilogue.iter().flat_map(|launch| &launch.reads).map(|part| part.value).filter(|&value| value != output);
@@ -130,7 +155,8 @@ fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, wri
         product.factors.iter().map(|factor| factor.part).chain(product.starts.iter().map(|start| start.index));
     let reads = operands.map(|part| part.value).chain(of_epilogue).collect();
     let work = Work::Runtime(Box::new(move |placement, kernels| {
-        let Product { batch, rows, columns, depth, starts, factors: [lhs, rhs], sum_type } = product.clone();
+        let Product { batch, rows, columns, depth, starts, factors: [lhs, rhs], sum_type, suits_winograd } =
+            product.clone();
         let starts = starts.iter().map(|start| StartIndex {
             axis: start.axis,
             index: start.index.slice(placement),
@@ -149,6 +175,7 @@ fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, wri
             output: slice_of(placement, output),
             output_type: sum_type,
             portable: kernels.is_portable(),
+            allows_winograd: suits_winograd && !kernels.is_portable(),
             epilogue: epilogue.as_ref().map(|launch| kernels.call(launch, placement)),
         })))
     }));

@@ -119,6 +119,7 @@ impl Case {
             output: slice(Allocation::Result(0), &output),
             output_type,
             portable: false,
+            allows_winograd: false,
             epilogue: None,
         })));
         let thunks = vec![Thunk { name: self.name.clone(), kind }];

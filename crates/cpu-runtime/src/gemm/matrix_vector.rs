@@ -10,6 +10,7 @@ use super::loop_nest::{Run, Runs};
 use super::pack::Pack;
 use super::plan::{MAX_DOT_DEPTH, Method};
 use super::simd::{Load, MAX_LANES, Vector, prefetch};
+use super::tile::CACHE_LINE_BYTES;
 use crate::scratch::{carve, carved_bytes};
 
 /// The greatest number of columns in a task. Their sums fit in the first-level cache.
@@ -39,7 +40,7 @@ pub(super) struct MatrixVector {
     stride: usize,
     depth: usize,
     columns: usize,
-    /// The sums. The array is aligned for vectors, and is written up to a whole number of them.
+    /// The sums. The array is written up to a whole number of vectors.
     output: *mut u8,
 }
 
@@ -62,7 +63,10 @@ impl Prefetcher {
                 line_step: step_bytes,
                 step: LINES_AT_ONCE * step_bytes,
             },
-            false => Self { next, line_step: stride, step: step_bytes },
+            false => {
+                let lines_ahead = (PREFETCH_LEAD_BYTES / line_bytes).min(SHORT_LINES_AHEAD);
+                Self { next: next.wrapping_add(lines_ahead * stride), line_step: stride, step: step_bytes }
+            }
         }
     }
 
@@ -109,18 +113,20 @@ pub(super) unsafe fn run(job: &Job<'_>, task: &Task, mut scratch: &mut [u8]) {
                 });
                 vector = packed_vector;
             }
+            let is_first = depth.start == task.depth.start;
+            let is_direct = is_first && task.columns.len().is_multiple_of(plan.kernels.lanes);
             kernel(&MatrixVector {
                 vector,
                 matrix,
                 stride,
                 depth: depth.len(),
                 columns: task.columns.len(),
-                output: sums,
+                output: if is_direct { output } else { sums },
             });
-            if depth.start == task.depth.start {
-                output.copy_from_nonoverlapping(sums, task.columns.len() * plan.element_bytes);
-            } else {
+            if !is_first {
                 plan.add(output, sums, task.columns.len());
+            } else if !is_direct {
+                output.copy_from_nonoverlapping(sums, task.columns.len() * plan.element_bytes);
             }
         }
     }
@@ -135,7 +141,10 @@ pub(super) unsafe fn run(job: &Job<'_>, task: &Task, mut scratch: &mut [u8]) {
 #[inline(always)]
 pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &MatrixVector) {
     #[inline(always)]
-    unsafe fn add_rows<V: Vector + Load<E>, E: Pod, const ROWS: usize>(product: &MatrixVector, first_row: usize) {
+    unsafe fn add_rows<V: Vector + Load<E>, E: Pod, const ROWS: usize, const IS_FIRST: bool>(
+        product: &MatrixVector,
+        first_row: usize,
+    ) {
         let &MatrixVector { vector, stride, columns, output, .. } = product;
         let (vectors, tail) = (columns / V::LANES, columns % V::LANES);
         // SAFETY: the caller's promises are the same.
@@ -145,22 +154,35 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
             for (row, factor) in factors.iter_mut().enumerate() {
                 *factor = V::splat(*vector.cast::<V::Scalar>().add(first_row + row));
             }
-            let mut prefetcher =
-                Prefetcher::new(from.cast(), stride, columns * size_of::<E>(), V::LANES * size_of::<E>());
-            for _ in 0..vectors {
-                let mut sum = *to;
-                for (row, &factor) in factors.iter().enumerate() {
-                    prefetcher.prefetch(row);
-                    sum = <V as Load<E>>::load(from.byte_add(row * stride)).mul_add(factor, sum);
-                }
-                *to = sum;
+            macro_rules! add_vector {
+                () => {
+                    let mut sum = if IS_FIRST { V::zero() } else { to.read_unaligned() };
+                    for (row, &factor) in factors.iter().enumerate() {
+                        sum = <V as Load<E>>::load(from.byte_add(row * stride)).mul_add(factor, sum);
+                    }
+                    to.write_unaligned(sum);
+                    (from, to) = (from.add(V::LANES), to.add(1));
+                };
+            }
+            let per_cache_line = CACHE_LINE_BYTES / (V::LANES * size_of::<E>());
+            let mut prefetcher = Prefetcher::new(from.cast(), stride, columns * size_of::<E>(), CACHE_LINE_BYTES);
+            for _ in 0..vectors / per_cache_line {
+                (0..ROWS).for_each(|row| prefetcher.prefetch(row));
                 prefetcher.advance();
-                (from, to) = (from.add(V::LANES), to.add(1));
+                for _ in 0..per_cache_line {
+                    add_vector!();
+                }
+            }
+            (0..ROWS).for_each(|row| prefetcher.prefetch(row));
+            for _ in 0..vectors % per_cache_line {
+                add_vector!();
             }
             if tail > 0 {
+                let mut sum = if IS_FIRST { V::zero() } else { to.read_unaligned() };
                 for (row, &factor) in factors.iter().enumerate() {
-                    *to = <V as Load<E>>::load_first(from.byte_add(row * stride), tail).mul_add(factor, *to);
+                    sum = <V as Load<E>>::load_first(from.byte_add(row * stride), tail).mul_add(factor, sum);
                 }
+                to.write_unaligned(sum);
             }
         }
     }
@@ -186,7 +208,7 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
                     *sum = elements.mul_add(factor, *sum);
                 }
             }
-            *output.cast() = sums;
+            output.cast::<[V; VECTORS]>().write_unaligned(sums);
         }
     }
 
@@ -199,13 +221,17 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
             4 => return add_in_registers::<V, E, 4>(product),
             _ => {}
         }
-        product.output.cast::<V>().write_bytes(0, product.columns.div_ceil(V::LANES));
         let groups = product.depth / LINES_AT_ONCE;
-        for group in 0..groups {
-            add_rows::<V, E, LINES_AT_ONCE>(product, group * LINES_AT_ONCE);
+        if groups > 0 {
+            add_rows::<V, E, LINES_AT_ONCE, true>(product, 0);
+        } else {
+            product.output.write_bytes(0, product.columns.div_ceil(V::LANES) * size_of::<V>());
+        }
+        for group in 1..groups {
+            add_rows::<V, E, LINES_AT_ONCE, false>(product, group * LINES_AT_ONCE);
         }
         for row in groups * LINES_AT_ONCE..product.depth {
-            add_rows::<V, E, 1>(product, row);
+            add_rows::<V, E, 1, false>(product, row);
         }
     }
 }
@@ -243,7 +269,7 @@ pub(super) unsafe fn dot_columns<V: Vector + Load<E>, E: Pod>(product: &MatrixVe
                 )*};
             }
             halve_if_lanes_exceed!(8, 4, 2, 1);
-            *product.output.cast::<V>().add(group) = sums[0];
+            product.output.cast::<V>().add(group).write_unaligned(sums[0]);
         }
     }
 }

@@ -4,8 +4,8 @@
 //! libraries call the rows M, the columns N and the depth K. Each of the four indices may stand for several axes with
 //! arbitrary strides ([`loop_nest`]), which is how a convolution reads its windows without copying them.
 //!
-//! A product with a single row or column goes to [`matrix_vector`]. Any other product is divided up as follows, from
-//! the largest part to the smallest.
+//! A product with a single row or column goes to [`matrix_vector`], and a large convolution with a 3 by 3 window may go
+//! to [`winograd`]. Any other product is divided up as follows, from the largest part to the smallest.
 //!
 //! | Part | What it is | File |
 //! |---|---|---|
@@ -31,7 +31,7 @@
 //! ```
 //!
 //! In the operand, `b0` may lie kilobytes after `a0`, on another page and in the same cache set. In the packed block it
-//! follows at once. Packing also converts narrow floats and undoes any transposition, so one microkernel serves all
+//! follows at once. Packing also widens narrow types and undoes any transposition, so one microkernel serves all
 //! types and layouts. The copy is made once, and every row of tiles in the task then reads it from the second-level
 //! cache. [`tiling`] decides whether that pays for each operand, and [`panels`] explains how the next block is packed
 //! while the current one is being multiplied.
@@ -58,6 +58,9 @@ mod tests;
 mod tile;
 mod tiled;
 mod tiling;
+mod winograd;
+
+use std::ops::Range;
 
 use runtime_core::{Access, Invalid, Place, require_disjoint};
 
@@ -67,6 +70,7 @@ use self::plan::{GemmPlan, Method};
 pub(crate) use self::simd::InstructionSet;
 use self::start_index::BoundStartIndex;
 use self::tiling::Tiling;
+use self::winograd::Winograd;
 use crate::addresses::{Addresses, Binder, Pointer};
 use crate::ops::Routine;
 use crate::program::Contraction;
@@ -83,6 +87,8 @@ const MIN_EFFECTIVE_ROWS: usize = 4;
 pub(crate) struct ContractionRoutine {
     plan: GemmPlan,
     tiling: Tiling,
+    /// If present, this runs in place of the plan.
+    winograd: Option<Winograd>,
     is_parallel: bool,
     lhs: Place,
     rhs: Place,
@@ -106,6 +112,7 @@ impl ContractionRoutine {
         let vectors = plan.batches * plan.rows.max(MIN_EFFECTIVE_ROWS) * plan.columns.div_ceil(plan.kernels.lanes);
         Ok(Self {
             tiling: Tiling::new(&plan),
+            winograd: Winograd::new(contraction, instruction_set),
             is_parallel: vectors.saturating_mul(plan.depth) >= MIN_PARALLEL_OPERATIONS,
             lhs: binder.array(lhs, Access::Read, plan.lhs.extent, plan.lhs.element_bytes)?,
             rhs: binder.array(rhs, Access::Read, plan.rhs.extent, plan.rhs.element_bytes)?,
@@ -127,6 +134,9 @@ impl ContractionRoutine {
 
 impl Routine for ContractionRoutine {
     fn scratch_size(&self) -> ScratchSize {
+        if let Some(winograd) = &self.winograd {
+            return winograd.scratch_size();
+        }
         let plan = &self.plan;
         let per_thread = if plan.method == Method::Tiles {
             tiled::scratch_bytes(plan, &self.tiling)
@@ -138,6 +148,18 @@ impl Routine for ContractionRoutine {
 
     unsafe fn run(&self, addresses: Addresses<'_>, team: &mut Team<'_>) {
         let (mut lhs, mut rhs) = (addresses.get(self.lhs), addresses.get(self.rhs));
+        if let Some(winograd) = &self.winograd {
+            let (input, weights, columns) =
+                if self.plan.is_transposed { (rhs, lhs, self.plan.rows) } else { (lhs, rhs, self.plan.columns) };
+            let finish = |rows: Range<usize>| {
+                if let Some(epilogue) = &self.epilogue {
+                    // SAFETY: these rows are complete, and only this thread has them.
+                    unsafe { addresses.call(epilogue.kernel, [rows.start, rows.end], [0, columns]) };
+                }
+            };
+            // SAFETY: `new` checked the axes against the slices, and the caller vouches for the scratch.
+            return unsafe { winograd.run([input, weights, addresses.get(self.output)], team, finish) };
+        }
         for index in &self.start_indices {
             // SAFETY: the caller's promises are the same.
             let [in_lhs, in_rhs] = unsafe { index.offsets(addresses) };

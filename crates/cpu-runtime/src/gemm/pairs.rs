@@ -1,16 +1,18 @@
-//! Lets the general product multiply `bf16` operands two positions of the depth at a time.
+//! Lets the general product multiply narrow operands two positions of the depth at a time.
 //!
 //! AVX-512 BF16 has an instruction that computes `sum + a0 * b0 + a1 * b1`, where each 32-bit lane of an operand holds
 //! a *pair* of `bf16` values. The result has the same bits as two multiply-adds, except that the instruction flushes
 //! subnormals to zero. So packing records the smallest exponent of each operand, and a block in which a subnormal could
 //! arise is given to slower kernels that unpack the same pairs.
+//!
+//! Every x86 CPU with AVX2 has a like instruction for 16-bit integers, which serves operands of `s8` and `u8`.
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 has kernels for pairs"))]
 
 use super::simd::Kernels;
 
-/// The arguments for converting packed `f32` lines, whose values came from `bf16`, to pairs. The source and the target
-/// have the same stride, in bytes.
+/// The arguments for converting packed lines, whose 32-bit values were widened from at most 16 bits, to pairs. The
+/// source and the target have the same stride, in bytes.
 pub(super) struct Join {
     pub(super) source: *const u8,
     /// Each line of the target is written up to a whole number of vectors.
@@ -21,10 +23,9 @@ pub(super) struct Join {
 }
 
 pub(super) struct PairKernels {
-    /// The fast kernels, which flush subnormals to zero.
-    pub(super) flushing: Kernels,
-    /// The kernels that unpack each pair for two ordinary multiply-adds.
-    pub(super) exact: Kernels,
+    pub(super) fast: Kernels,
+    /// If the fast kernels flush subnormals to zero, kernels that unpack each pair for two ordinary multiply-adds.
+    pub(super) for_subnormals: Option<Kernels>,
     /// Merges every two lines into one line of pairs, for the right operand.
     pub(super) join_lines: unsafe fn(&Join) -> MinExponent,
     /// Merges every two neighbouring lanes into one pair, for the left operand. The target may be the source.
@@ -53,6 +54,6 @@ impl PairKernels {
     /// multiple of the product of the two units, and if that product is normal, every nonzero sum is normal too.
     pub(super) fn for_operands(&self, MinExponent(lhs): MinExponent, MinExponent(rhs): MinExponent) -> &Kernels {
         let is_normal = lhs > 0 && rhs > 0 && lhs + rhs > EXPONENT_BIAS + 2 * MANTISSA_BITS;
-        if is_normal { &self.flushing } else { &self.exact }
+        self.for_subnormals.as_ref().filter(|_| !is_normal).unwrap_or(&self.fast)
     }
 }

@@ -32,7 +32,7 @@ use crate::scratch::{carve, carved_bytes};
 /// whole rows, which is faster than going down one panel at a time.
 const COLD_SLICE_DEPTH: usize = 16;
 
-/// For [pairs](super::pairs), lines are first packed as `f32` and then joined. Doing so for this much depth at a time
+/// For [pairs](super::pairs), lines are first packed in 32 bits and then joined. Doing so for this much depth at a time
 /// keeps the intermediate copy in the first-level cache.
 const UNJOINED_DEPTH: usize = 32;
 
@@ -74,7 +74,7 @@ pub(super) struct Panels<'a> {
     tiling: &'a Tiling,
     current: PackedBlock,
     next: PackedBlock,
-    /// Scratch for lines that have been packed as `f32` but not yet joined into pairs.
+    /// Scratch for lines that have been packed in 32 bits but not yet joined into pairs.
     unjoined: *mut u8,
     /// The microkernel reads the current block's columns before this one in place, and the others from the packed copy.
     first_packed_column: usize,

@@ -5,6 +5,7 @@
 //! 64 by 64 output is too small to share among threads, so a depth of 2,048 is split into 2 segments of 1,024 that two
 //! threads can sum. Each segment has blocks of 352, 352 and 320.
 
+use std::num::Wrapping;
 use std::ops::Range;
 use std::{mem, slice};
 
@@ -223,7 +224,11 @@ impl GemmPlan {
             };
             sums.iter_mut().zip(addends).for_each(|(sum, &addend)| *sum += addend);
         }
-        let add = if self.element_bytes == size_of::<f32>() { add::<f32> } else { add::<f64> };
+        let add = match self.kernels.readers[0].0 {
+            ElementType::F32 => add::<f32>,
+            ElementType::F64 => add::<f64>,
+            _ => add::<Wrapping<i32>>,
+        };
         // SAFETY: the caller's promises are the same.
         unsafe { add(sums, addends, count) }
     }

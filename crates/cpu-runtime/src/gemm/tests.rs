@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use executable::{Buffer, Signature};
 use half::{bf16, f16};
-use hlo_ir::ElementType::{self, BF16, F16, F32, F64};
+use hlo_ir::ElementType::{self, BF16, F16, F32, F64, S4, S8, S32, U4, U8};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rayon::ThreadPool;
@@ -23,6 +23,7 @@ struct Problem {
     types: [ElementType; 3],
     /// As stored, and as `f64`.
     operands: [(Vec<u8>, Vec<f64>); 2],
+    allows_winograd: bool,
 }
 
 struct Random(u64);
@@ -57,7 +58,14 @@ impl Random {
         let element = |_| {
             let value = self.below(1 << 30) as f64 / f64::from(3 << 27) - 1.0;
             let (narrow, half) = (bf16::from_f64(value), f16::from_f64(value));
+            let (integer, byte) = ((value * 1e4) as i32, (value * 1e4) as i32 as u8);
             let (stored, exact): (&[u8], f64) = match element_type {
+                // The unused half of a 4-bit integer's byte holds anything.
+                S4 => (&[byte], ((byte << 4) as i8 >> 4).into()),
+                U4 => (&[byte], (byte & 0xf).into()),
+                S8 => (&[byte], (byte as i8).into()),
+                U8 => (&[byte], byte.into()),
+                S32 => (&(integer / 32).to_ne_bytes(), (integer / 32).into()),
                 BF16 => (&narrow.to_ne_bytes(), narrow.into()),
                 F16 => (&half.to_ne_bytes(), half.into()),
                 F32 => (&(value as f32).to_ne_bytes(), (value as f32).into()),
@@ -110,7 +118,8 @@ impl Problem {
                 |(index, &size): (usize, _)| Axis { size, lhs_stride: lhs[kind][index], rhs_stride: rhs[kind][index] };
             sizes[kind].iter().enumerate().map(axis).collect()
         });
-        Self { axes, types, operands: [random.array(types[0], lhs_extent), random.array(types[1], rhs_extent)] }
+        let operands = [random.array(types[0], lhs_extent), random.array(types[1], rhs_extent)];
+        Self { axes, types, operands, allows_winograd: false }
     }
 
     /// Each element, with the sum of the magnitudes of its terms.
@@ -137,7 +146,8 @@ impl Problem {
             size_bytes: constants[index].len(),
         };
         let output = Slice { allocation: Allocation::Temp, offset_bytes: 0, size_bytes: output_bytes };
-        let epilogue = Some(KernelCall::new(usize::from(output_type == F64), vec![constant(2)], vec![output]));
+        let kernel = [F32, F64, S32].iter().position(|&negated| negated == output_type).unwrap();
+        let epilogue = Some(KernelCall::new(kernel, vec![constant(2)], vec![output]));
         let (lhs, rhs) = (constant(0), constant(1));
         let contraction = Contraction {
             batch,
@@ -152,12 +162,15 @@ impl Problem {
             output,
             output_type,
             portable,
+            allows_winograd: self.allows_winograd,
             epilogue,
         };
 
-        let (signature, kernels) = (Signature::new(&[], &[], &[]).unwrap(), [negate::<f32> as KernelFn, negate::<f64>]);
+        let (signature, kernels) =
+            (Signature::new(&[], &[], &[]).unwrap(), [negate::<f32> as KernelFn, negate::<f64>, negate::<i32>]);
         let mut binder = Binder::new(&signature, &constants, output_bytes, &kernels);
         let step = ContractionRoutine::new(&contraction, instruction_set, &mut binder).unwrap();
+        assert_eq!(step.winograd.is_some(), self.allows_winograd);
         let arguments = binder.into_kernel_arguments();
         let copy = |bytes: &[u8]| Buffer::from_slice(&[bytes.len()], bytes).unwrap();
         let mut buffers: Vec<Buffer> = vec![copy(&vec![0xff; output_bytes + GUARD_BYTES])];
@@ -173,6 +186,7 @@ impl Problem {
         assert_eq!(guard, [0xff; GUARD_BYTES]);
         match output_type {
             F32 => bytemuck::cast_slice::<_, f32>(output).iter().map(|&value| -f64::from(value)).collect(),
+            S32 => bytemuck::cast_slice::<_, i32>(output).iter().map(|&value| f64::from(-value)).collect(),
             _ => bytemuck::cast_slice::<_, f64>(output).iter().map(|&value| -value).collect(),
         }
     }
@@ -205,9 +219,11 @@ impl Problem {
 }
 
 fn types() -> impl Strategy<Value = [ElementType; 3]> {
-    let narrow = || prop::sample::select(&[F32, BF16, F16][..]);
+    let narrow = || prop::sample::select(&[F32, F32, BF16, F16, S8, U8, S4, U4][..]);
     let mixed = (narrow(), narrow()).prop_map(|(lhs, rhs)| [lhs, rhs, F32]);
-    prop_oneof![2 => Just([F32; 3]), 1 => Just([F64; 3]), 1 => Just([BF16, BF16, F32]), 2 => mixed]
+    let integer = || prop::sample::select(&[S8, S8, U8, U8, S32][..]);
+    let integers = (integer(), integer()).prop_map(|(lhs, rhs)| [lhs, rhs, S32]);
+    prop_oneof![2 => Just([F32; 3]), 1 => Just([F64; 3]), 1 => Just([BF16, BF16, F32]), 3 => mixed, 2 => integers]
 }
 
 fn sizes() -> impl Strategy<Value = Sizes> {
@@ -249,7 +265,7 @@ fn transposed_left_operands_are_packed_in_groups() {
             let axis = |size, lhs_stride, rhs_stride| vec![Axis { size, lhs_stride, rhs_stride }];
             let axes = [vec![], axis(rows, 1, 0), axis(columns, 0, 1), axis(depth, rows, columns)];
             let operands = [random.array(types[0], rows * depth), random.array(types[1], columns * depth)];
-            Problem { axes, types, operands }.check(WORST_CASE);
+            Problem { axes, types, operands, allows_winograd: false }.check(WORST_CASE);
         }
     }
 }
@@ -281,5 +297,45 @@ fn large_operands_are_streamed_and_divided() {
     let types = [[F32; 3], [F64; 3], [F32; 3], [F16, BF16, F32], [BF16, BF16, F32], [BF16, BF16, F32]];
     for seed in 0..30 {
         Problem::new(&sizes[seed % 5].map(|size| vec![size]), types[seed % 6], seed as u64).check(WORST_CASE);
+    }
+}
+
+#[test]
+fn large_integer_operands_are_streamed_in_pairs() {
+    let sizes = [[1, 30, 530, 411], [1, 550, 70, 2601], [1, 9, 520, 400], [2, 700, 5, 481]];
+    for seed in 0..16 {
+        let types = [[S8, U8][seed / 4 % 2], [S8, U8][seed / 8], S32];
+        Problem::new(&sizes[seed % 4].map(|size| vec![size]), types, seed as u64).check(0.0);
+    }
+}
+
+#[test]
+fn extreme_bytes_do_not_saturate() {
+    for (types, extremes) in [([U8, S8, S32], [255, -128]), ([S8, S8, S32], [-128, -128]), ([U8, U8, S32], [255, 255])]
+    {
+        let mut problem = Problem::new(&[vec![], vec![20], vec![40], vec![999]], types, 0);
+        for ((bytes, _), extreme) in problem.operands.iter_mut().zip(extremes) {
+            bytes.fill(extreme as u8);
+        }
+        let expected = vec![f64::from(999 * extremes[0] * extremes[1]); 20 * 40];
+        assert!(InstructionSet::available().all(|set| problem.run(set, false, &pool(2)) == expected), "{types:?}");
+    }
+}
+
+#[test]
+fn winograd_covers_ragged_images_and_any_layout_of_the_weights() {
+    let cases = [[1, 16, 16, 32, 32], [3, 11, 14, 48, 80], [1, 41, 7, 32, 144], [2, 3, 38, 64, 32]];
+    for (seed, [images, height, width, inputs, outputs]) in cases.into_iter().enumerate() {
+        let axis = |size, lhs_stride, rhs_stride| Axis { size, lhs_stride, rhs_stride };
+        let (row, image) = ((width + 2) * inputs, (height + 2) * (width + 2) * inputs);
+        let rows = vec![axis(images, image, 0), axis(height, row, 0), axis(width, inputs, 0)];
+        let (columns, depth) = match seed % 2 {
+            0 => (axis(outputs, 0, 1), vec![axis(3, row, 3 * inputs * outputs), axis(3 * inputs, 1, outputs)]),
+            _ => (axis(outputs, 0, 9 * inputs), vec![axis(inputs, 1, 9), axis(3, row, 3), axis(3, inputs, 1)]),
+        };
+        let (mut random, types) = (Random(seed as u64), [F32, [F32, BF16][seed / 2], F32]);
+        let operands = [random.array(F32, images * image), random.array(types[1], 9 * inputs * outputs)];
+        let axes = [vec![], rows, vec![columns], depth];
+        Problem { axes, types, operands, allows_winograd: true }.check(30.0);
     }
 }

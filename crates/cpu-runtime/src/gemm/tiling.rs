@@ -2,8 +2,6 @@
 //!
 //! These choices affect speed and never a result. The constants come from the `gemm` benchmark.
 
-use hlo_ir::ElementType;
-
 use super::pairs::PairKernels;
 use super::plan::GemmPlan;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
@@ -98,7 +96,7 @@ pub(super) struct Tiling {
     pub(super) lhs_prefetch_columns: usize,
     pub(super) rhs_packing: RhsPacking,
     pub(super) prefetches_rhs: bool,
-    /// The kernels for pairs of `bf16`, if this product uses them. Both operands are then packed as pairs.
+    /// The kernels for pairs, if this product uses them. Both operands are then packed as pairs.
     pub(super) pairs: Option<&'static PairKernels>,
 }
 
@@ -149,10 +147,8 @@ impl Tiling {
         };
         let block_columns =
             (block_bytes / element_bytes).min(plan.columns.next_multiple_of(STRIP_BYTES / element_bytes));
-        let suits_pairs =
-            [lhs.element_type, rhs.element_type] == [ElementType::BF16; 2] && plan.rows >= MIN_ROWS_FOR_PAIRS;
         Self {
-            pairs: plan.kernels.pairs().filter(|_| suits_pairs),
+            pairs: plan.kernels.pairs([lhs.element_type, rhs.element_type]).filter(|_| plan.rows >= MIN_ROWS_FOR_PAIRS),
             panel_columns,
             block_columns,
             min_task_columns: min_task_panels * panel_columns,

@@ -50,6 +50,7 @@ fn build() -> Build {
             output: b,
             output_type: ElementType::F32,
             portable: true,
+            allows_winograd: false,
             epilogue: Some(call),
         }))),
         sort(SortOrder::Comparator { kernel: 0 }),

@@ -44,7 +44,9 @@ impl Backend for Lowerer<'_> {
     fn capabilities() -> Capabilities {
         Capabilities {
             splits_long_reductions: true,
-            has_integer_gemm: true,
+            gemm_sums_any_integer: true,
+            gemm_widens_bytes: false,
+            blocks_attention: false,
             gemm_reads_dynamic_slices: false,
             vectorizes_thin_products: false,
             vectorizes_nested_reductions: false,

@@ -33,11 +33,17 @@ pub(crate) fn runs_as_gemm(op: &Op, [lhs, rhs]: [&ArrayShape; 2], result: &Array
         _ => return false,
     };
     let is_large = matrix_size.saturating_mul(depth) >= MIN_GEMM_MULTIPLICATIONS;
-    let has_kernel = result.element_type().is_float()
-        || (options.target.has_integer_gemm
-            && result.element_type().bits() >= 8
-            && result.element_type() != ElementType::Pred);
+    let has_kernel = match result.element_type() {
+        ElementType::S32 => true,
+        other => other.is_float() || (options.target.gemm_sums_any_integer && other.is_integer() && other.bits() >= 8),
+    };
     has_kernel && matrix_size > 1 && depth > 1 && is_large
+}
+
+/// Whether `from` is an integer of 4 or 8 bits, and `to` a type of product that holds all its values.
+pub(crate) fn widens_quantized(from: ElementType, to: ElementType) -> bool {
+    use ElementType::{BF16, F16, F32, S4, S8, S32, U4, U8};
+    matches!((from, to), (S4 | U4 | S8 | U8, BF16 | F16 | F32 | S32))
 }
 
 /// Emits `op` with its accumulator's type as its result type, and then converts to the type of `result`.
@@ -53,15 +59,29 @@ pub(super) fn accumulated<'e>(
             ElementType::F64
         }
         true => ElementType::F32,
+        // The low bits of a sum of products depend only on the low bits of the factors.
+        false if sums_in_s32(&op, operands, result, options) => ElementType::S32,
         false => result_type,
     };
-    // The GEMM widens 16-bit floats as it reads them. Fusion removes these conversions again in that case.
-    let mut operands = operands.map(|operand| operand.convert(sum_type));
+    // The GEMM widens narrow types as it reads them. Fusion removes these conversions again in that case.
+    let mut operands = operands.map(|operand| match (operand.element_type().bits(), sum_type) {
+        (..8, ElementType::S32) => operand.convert(ElementType::S8).convert(sum_type),
+        _ => operand.convert(sum_type),
+    });
     let thin_depth = thin_products::depth_order(&op, operands.map(Node::array).each_ref(), result);
     if let Some(depth) = thin_depth.filter(|_| options.target.vectorizes_thin_products) {
         operands[1] = thin_products::with_depth_last(&mut op, operands[1], &depth);
     }
     operands[0].emitter().push(op, &operands, result.with_element_type(sum_type)).convert(result_type)
+}
+
+/// Whether a product of integers reaches the GEMM only if it is summed in `s32`.
+fn sums_in_s32(op: &Op, operands: [Node<'_>; 2], result: &ArrayShape, options: PassOptions) -> bool {
+    let (result_type, widened) = (result.element_type(), result.with_element_type(ElementType::S32));
+    !options.target.gemm_sums_any_integer
+        && result_type.is_integer()
+        && result_type.bits() <= 32
+        && runs_as_gemm(op, operands.map(Node::array).each_ref(), &widened, options)
 }
 
 /// Emits convolutions whose windows only slide: padding, dilation of the input and reversal become ops of their own.

@@ -12,7 +12,7 @@ use crate::emit::rewrite;
 use crate::node::Node;
 use crate::{PassError, PassOptions};
 
-pub(crate) use contraction::runs_as_gemm;
+pub(crate) use contraction::{runs_as_gemm, widens_quantized};
 
 pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassError> {
     let applies = |instruction: &Instruction, _: &_| {

@@ -15,7 +15,7 @@ pub(crate) fn working_type(element_type: ElementType) -> ElementType {
     if element_type.is_narrow_float() { ElementType::F32 } else { element_type }
 }
 
-pub(super) fn zeros<'e>(emitter: &'e Emitter<'e>, shape: &ArrayShape) -> Node<'e> {
+pub(crate) fn zeros<'e>(emitter: &'e Emitter<'e>, shape: &ArrayShape) -> Node<'e> {
     emitter.scalar(shape.element_type(), 0.0).splat(shape.dims())
 }
 
@@ -88,7 +88,7 @@ pub(super) fn update_at<'e>(array: Node<'e>, dimension: usize, index: Node<'e>, 
 }
 
 /// A `while` loop that gives `step` each index below `count` and the state. Returns the final state.
-pub(super) fn counted_loop<'e>(
+pub(crate) fn counted_loop<'e>(
     count: usize,
     state: &[Node<'e>],
     step: impl for<'b> FnOnce(Node<'b>, &[Node<'b>]) -> Vec<Node<'b>>,

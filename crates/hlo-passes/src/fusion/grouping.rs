@@ -23,7 +23,7 @@
 //! few times. Or the uses together need no more elements than the value has, and the op is fairly cheap. Or the op
 //! costs as much as an `exp`, but one group has all its uses, one of them inside a reduction, so the group works on one
 //! row at a time. A value that must be stored anyway is loaded, unless it is a reshape or a broadcast. A GEMM inlines
-//! only what it can do while reading an operand: following strides, and widening 16-bit floats.
+//! only what it can do while reading an operand: following strides, and widening narrow types.
 //!
 //! Groups are also limited in size. [`Grouper::decide`] has the exact conditions, each with its reason. A stored value
 //! starts a new group, and an inlined value passes its uses on to its own operands.
@@ -55,6 +55,7 @@ use smallvec::SmallVec;
 use super::cost::{self, Recomputation, Role};
 use super::overwrites::{Overwrites, storage_of, update_targets};
 use crate::PassOptions;
+use crate::canonical::widens_quantized;
 use crate::log::log_decision;
 
 /// The most instructions in a group. LLVM's time grows faster than a kernel's size, and the emitters recurse through a
@@ -352,16 +353,21 @@ impl Grouper<'_> {
         }
     }
 
-    /// Whether a GEMM can read this instruction's operand directly. It can follow any strides and widen 16-bit floats.
+    /// Whether a GEMM can read this instruction's operand directly. It can follow any strides and widen narrow types.
     fn gemm_reads_through(&self, instruction: &Instruction, role: Role, usage: &Use) -> bool {
         let Some(&operand) = instruction.operands.first().filter(|_| role != Role::Opaque) else { return false };
+        let sums_floats = self.computation[self.groups[usage.site.group].root].array().element_type().is_float();
         match instruction.op {
-            Op::Convert => {
-                let from = self.computation[operand].array().element_type();
-                matches!(from, ElementType::BF16 | ElementType::F16)
-                    && instruction.array().element_type() == ElementType::F32
-            }
-            Op::DynamicSlice if !self.gemm_takes_starts(instruction) => false,
+            Op::Convert => match (self.computation[operand].array().element_type(), instruction.array().element_type())
+            {
+                (ElementType::BF16 | ElementType::F16, ElementType::F32) => true,
+                // A float GEMM uses an `s32` only as a start index, which it must load.
+                (from, ElementType::S32) if from.bits() < 8 || sums_floats => false,
+                (from, to) => {
+                    self.options.target.gemm_widens_bytes && widens_quantized(from, to) && to.is_float() == sums_floats
+                }
+            },
+            Op::DynamicSlice if !(sums_floats && self.gemm_takes_starts(instruction, usage)) => false,
             Op::Reshape | Op::Transpose { .. } | Op::Slice(_) | Op::DynamicSlice
                 if self.groups[usage.site.group].size < MAX_GROUP_SIZE =>
             {
@@ -374,15 +380,15 @@ impl Grouper<'_> {
     }
 
     /// Whether a GEMM should read a `dynamic-slice`, such as one layer of stacked weights, without copying it.
-    fn gemm_takes_starts(&self, slice: &Instruction) -> bool {
+    fn gemm_takes_starts(&self, slice: &Instruction, usage: &Use) -> bool {
         let whole = storage_of(self.computation, slice.operands[0]);
         // The whole array must be in memory anyway. Otherwise it would be computed for the sake of one part, or be
         // copied to protect it from an update in place.
         let stays_stored = matches!(self.roles[whole.index()], Role::Opaque | Role::Root | Role::Gemm)
             && !self.overwrites.is_updated(whole);
         let is_whole_bytes = |&start: &InstrId| self.computation[start].array().element_type().bits() >= 8;
-        // A slice of integers is not an operand of the product. It is used to compute another start index.
-        let is_factor = slice.array().element_type().is_float();
+        // A start index is a scalar, so a use that runs through many integers reads quantized weights.
+        let is_factor = slice.array().element_type().is_float() || self.trips(usage) > 1;
         self.options.target.gemm_reads_dynamic_slices
             && stays_stored
             && is_factor

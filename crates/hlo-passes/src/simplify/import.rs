@@ -204,6 +204,10 @@ impl<'s, 'm> Importer<'s, 'm> {
                 );
                 update
             }
+            Shape::Array(array) if let Some(product) = self.as_quantized_product(&op, &operands, &array) => {
+                self.graph.log("rewritten", &op, "it can read its quantized operand as that is stored");
+                product
+            }
             Shape::Array(array) => self.graph.add(op, &operands, array),
             shape => self.graph.add_shared(op, operands, shape),
         };

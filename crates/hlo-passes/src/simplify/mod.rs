@@ -24,6 +24,7 @@ mod graph;
 mod import;
 mod movement;
 mod partial_updates;
+mod quantized;
 mod reassociation;
 mod sparse_sums;
 
@@ -99,8 +100,8 @@ impl Simplifier<'_> {
         })
     }
 
-    /// The combiner with which a `scatter` applies `op` to the old and the new value, or else replaces the old one.
-    fn scatter_combiner(&mut self, element_type: ElementType, op: Option<BinaryOp>) -> ComputationId {
+    /// The combiner that applies `op` to the old and the new value, or else replaces the old one.
+    fn combiner(&mut self, element_type: ElementType, op: Option<BinaryOp>) -> ComputationId {
         let scalar = |name: &str, op: Op, operands: &[InstrId]| Instruction {
             name: name.into(),
             op,

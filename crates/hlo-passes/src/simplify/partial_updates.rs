@@ -81,7 +81,7 @@ impl Importer<'_, '_> {
         for (update, values) in restored {
             let mut op = self.graph[update].op.clone();
             if let Op::Scatter(scatter) = &mut op {
-                scatter.combiner = self.simplifier.scatter_combiner(self.graph[base].array().element_type(), None);
+                scatter.combiner = self.simplifier.combiner(self.graph[base].array().element_type(), None);
             }
             result = self.graph.update_like(update, op, result, values);
         }

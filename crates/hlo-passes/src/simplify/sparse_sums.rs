@@ -95,7 +95,7 @@ impl Importer<'_, '_> {
                 if is_subtracted {
                     values = graph.add(Op::Unary(UnaryOp::Negate), &[values], part);
                 }
-                scatter.combiner = self.simplifier.scatter_combiner(shape.element_type(), Some(BinaryOp::Add));
+                scatter.combiner = self.simplifier.combiner(shape.element_type(), Some(BinaryOp::Add));
                 return graph.update_like(update, Op::Scatter(scatter), total, values);
             }
             Op::Pad(padding) => padding.iter().map(|dim| graph.start(dim.low)).collect(),

@@ -2,25 +2,28 @@
 
 use std::arch::x86_64::*;
 
+use bytemuck::{cast, cast_mut};
 use half::{bf16, f16};
 
-use super::{Kernels, Load, Vector, intrinsics, kernels};
+use super::bytes::Byte;
+use super::{KernelSet, Kernels, Load, MAX_LANES, Vector, intrinsics, kernels};
 
-pub(super) fn detect() -> Option<&'static [Kernels; 2]> {
+pub(super) fn detect() -> Option<&'static KernelSet> {
     let detected = is_x86_feature_detected!("avx512f")
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512vl");
     detected.then_some(&KERNELS)
 }
 
-static KERNELS: [Kernels; 2] = [
-    kernels!(
-        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-        __m512, tile_vectors: [1, 2, 3, 4], reads: [F32: f32, BF16: bf16, F16: f16]
-    ),
+static KERNELS: KernelSet = [
+    kernels!(#[target_feature(enable = "avx512f,avx512bw,avx512vl")] f32: __m512, tile_vectors: [1, 2, 3, 4]),
     kernels!(
         #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         __m512d, tile_vectors: [1, 2, 3, 4], reads: [F64: f64]
+    ),
+    kernels!(
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        __m512i, tile_vectors: [1, 2, 3, 4], reads: [S32: i32, S8: i8, U8: u8]
     ),
 ];
 
@@ -71,6 +74,13 @@ impl Load<f16> for __m512 {
     }
 }
 
+impl<E: Byte> Load<E> for __m512 {
+    intrinsics! {
+        fn load(from: *const E) -> Self { _mm512_cvtepi32_ps(Load::load(from)) }
+        fn load_first(from: *const E, count: usize) -> Self { _mm512_cvtepi32_ps(Load::load_first(from, count)) }
+    }
+}
+
 impl Vector for __m512d {
     type Scalar = f64;
 
@@ -91,5 +101,41 @@ impl Load<f64> for __m512d {
     intrinsics! {
         fn load(from: *const f64) -> Self { _mm512_loadu_pd(from) }
         fn load_first(from: *const f64, count: usize) -> Self { _mm512_maskz_loadu_pd(first(count) as u8, from) }
+    }
+}
+
+/// The lanes only move through the vectors of `f32`, so every bit pattern survives.
+impl Vector for __m512i {
+    type Scalar = i32;
+
+    intrinsics! {
+        fn splat(value: i32) -> Self { _mm512_set1_epi32(value) }
+        fn add(self, other: Self) -> Self { _mm512_add_epi32(self, other) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { _mm512_add_epi32(_mm512_mullo_epi32(self, factor), addend) }
+        fn store_first(self, to: *mut i32, count: usize) { cast::<_, __m512>(self).store_first(to.cast(), count) }
+        fn interleave(self, other: Self) -> [Self; 2] { cast(cast::<_, __m512>(self).interleave(cast(other))) }
+        fn transpose(square: &mut [Self; MAX_LANES]) { __m512::transpose(cast_mut(square)) }
+    }
+}
+
+impl Load<i32> for __m512i {
+    intrinsics! {
+        fn load(from: *const i32) -> Self { from.cast::<Self>().read_unaligned() }
+        fn load_first(from: *const i32, count: usize) -> Self { cast(__m512::load_first(from.cast::<f32>(), count)) }
+    }
+}
+
+impl<E: Byte> Load<E> for __m512i {
+    intrinsics! {
+        fn load(from: *const E) -> Self { Self::load_first(from, 16) }
+        fn load_first(from: *const E, count: usize) -> Self {
+            let bytes = _mm_maskz_loadu_epi8(first(count), from.cast());
+            match (E::BITS, E::IS_SIGNED) {
+                (8, true) => _mm512_cvtepi8_epi32(bytes),
+                (8, false) => _mm512_cvtepu8_epi32(bytes),
+                (_, true) => _mm512_srai_epi32::<28>(_mm512_slli_epi32::<28>(_mm512_cvtepu8_epi32(bytes))),
+                (_, false) => _mm512_and_si512(_mm512_cvtepu8_epi32(bytes), _mm512_set1_epi32(0xf)),
+            }
+        }
     }
 }

@@ -4,10 +4,13 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod bf16_pairs;
+mod bytes;
+#[cfg(target_arch = "x86_64")]
+mod integer_pairs;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-#[cfg(target_arch = "x86_64")]
-mod pairs;
 mod plain;
 
 use bytemuck::{Pod, Zeroable};
@@ -17,11 +20,12 @@ use super::matrix_vector::MatrixVector;
 use super::pack::Pack;
 use super::pairs::PairKernels;
 use super::tile::{MAX_TILE_ROWS, TileRow};
+use super::winograd::Transforms;
 
 pub(super) const MAX_LANES: usize = 16;
 
-/// A vector of floats. Its functions need the CPU to have its instruction set, and pointers to be valid for the
-/// lanes that they touch, though aligned only for one element.
+/// A vector of floats, or of integers whose arithmetic wraps. Its functions need the CPU to have its instruction set,
+/// and pointers to be valid for the lanes that they touch, though aligned only for one element.
 pub(super) trait Vector: Load<Self::Scalar> {
     type Scalar: Pod;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Scalar>();
@@ -138,10 +142,34 @@ pub(super) struct Kernels {
     pub(super) tiles: [&'static [TileFn]; MAX_TILE_ROWS],
     /// The kernels for each type of operand. The first entry is for the type of the output.
     pub(super) readers: &'static [(ElementType, OperandKernels)],
+    /// Only the kernels for `f32` have these.
+    pub(super) transforms: Option<Transforms>,
 }
 
-/// Compiles the kernels for a vector type, with the attribute that enables its instructions.
+/// The kernels for `f32`, `f64` and `s32` outputs.
+type KernelSet = [Kernels; 3];
+
+/// Compiles the kernels for a vector type, with the attribute that enables its instructions. The first form is for
+/// vectors of `f32`, which read the same types on every instruction set.
 macro_rules! kernels {
+    (#[$enable:meta] f32: $vector:ty, tile_vectors: $widths:tt) => {{
+        use half::{bf16, f16};
+
+        use crate::gemm::simd::bytes::{Int4, Uint4};
+        use crate::gemm::winograd::{Transform, Transforms, transforms};
+
+        Kernels {
+            transforms: Some(Transforms {
+                input: kernels!(@reader #[$enable] transforms::input::<$vector>, Transform),
+                weights: kernels!(@reader #[$enable] transforms::weights::<$vector>, Transform),
+                output: kernels!(@reader #[$enable] transforms::output::<$vector>, Transform),
+            }),
+            ..kernels!(
+                #[$enable] $vector, tile_vectors: $widths,
+                reads: [F32: f32, BF16: bf16, F16: f16, S8: i8, U8: u8, S4: Int4, U4: Uint4]
+            )
+        }
+    }};
     (#[$enable:meta] $vector:ty, tile_vectors: $widths:tt, reads: [$($name:ident: $element:ty),*]) => {{
         use crate::gemm::simd::{Kernels, Vector, kernels};
         use crate::gemm::tile;
@@ -179,6 +207,7 @@ macro_rules! kernels {
                     }
                 },
             )),*],
+            transforms: None,
         }
     }};
     (@tiles $rows:literal, [$($vectors:literal),*]) => { &[$(multiply::<$rows, $vectors>),*] };
@@ -197,20 +226,29 @@ use {intrinsics, kernels};
 /// The kernels of an instruction set that this CPU has.
 #[derive(Clone, Copy)]
 pub(crate) struct InstructionSet {
-    /// The fastest kernels for `f32` and for `f64`.
-    fastest: &'static [Kernels; 2],
+    fastest: &'static KernelSet,
     /// Kernels whose multiply-adds round once, even if the CPU has to emulate that slowly.
-    fused: &'static [Kernels; 2],
+    fused: &'static KernelSet,
 }
 
 impl Kernels {
-    /// The kernels for pairs of `bf16` whose panels are laid out like these, if this CPU has any.
-    pub(super) fn pairs(&self) -> Option<&'static PairKernels> {
-        #[cfg(target_arch = "x86_64")]
-        let pairs = pairs::detect();
-        #[cfg(not(target_arch = "x86_64"))]
-        let pairs: Option<&PairKernels> = None;
-        pairs.filter(|pairs| (pairs.exact.lanes, pairs.exact.tile_vectors) == (self.lanes, self.tile_vectors))
+    /// The kernels for pairs of these operands whose panels are laid out like these kernels', if this CPU has any.
+    #[cfg(target_arch = "x86_64")]
+    pub(super) fn pairs(&self, operands: [ElementType; 2]) -> Option<&'static PairKernels> {
+        use ElementType::{BF16, S8, S32, U8};
+        let candidates = match (operands, self.readers[0].0) {
+            ([BF16, BF16], _) => [bf16_pairs::detect(), None],
+            ([S8 | U8, S8 | U8], S32) => integer_pairs::detect(),
+            _ => return None,
+        };
+        let suits =
+            |pairs: &&PairKernels| (pairs.fast.lanes, pairs.fast.tile_vectors) == (self.lanes, self.tile_vectors);
+        candidates.into_iter().flatten().find(suits)
+    }
+
+    #[cfg(not(target_arch = "x86_64"))]
+    pub(super) fn pairs(&self, _: [ElementType; 2]) -> Option<&'static PairKernels> {
+        None
     }
 }
 
@@ -232,10 +270,11 @@ impl InstructionSet {
     }
 
     pub(super) fn kernels(self, output_type: ElementType, portable: bool) -> Option<&'static Kernels> {
-        let [single, double] = if portable { self.fused } else { self.fastest };
+        let [single, double, integer] = if portable { self.fused } else { self.fastest };
         match output_type {
             ElementType::F32 => Some(single),
             ElementType::F64 => Some(double),
+            ElementType::S32 => Some(integer),
             _ => None,
         }
     }

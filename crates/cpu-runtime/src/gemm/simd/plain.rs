@@ -1,43 +1,62 @@
 //! Arrays of 16 bytes in plain Rust, which the compiler turns into SSE2 or whatever else the baseline has.
 
 use std::array;
+use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
-use half::{bf16, f16};
-use num_traits::Float;
 
-use super::{Kernels, Load, Vector, intrinsics, kernels};
+use super::{KernelSet, Kernels, Load, Vector, intrinsics, kernels};
 
-pub(super) static UNFUSED: [Kernels; 2] = [
-    kernels!(#[inline(never)] Plain<f32, 4, false>, tile_vectors: [1, 2], reads: [F32: f32, BF16: bf16, F16: f16]),
+pub(super) static UNFUSED: KernelSet = [
+    kernels!(#[inline(never)] f32: Plain<f32, 4, false>, tile_vectors: [1, 2]),
     kernels!(#[inline(never)] Plain<f64, 2, false>, tile_vectors: [1, 2], reads: [F64: f64]),
+    INTEGERS,
 ];
 
-pub(super) static FUSED: [Kernels; 2] = [
-    kernels!(#[inline(never)] Plain<f32, 4, true>, tile_vectors: [1], reads: [F32: f32, BF16: bf16, F16: f16]),
+pub(super) static FUSED: KernelSet = [
+    kernels!(#[inline(never)] f32: Plain<f32, 4, true>, tile_vectors: [1]),
     kernels!(#[inline(never)] Plain<f64, 2, true>, tile_vectors: [1], reads: [F64: f64]),
+    INTEGERS,
 ];
+
+const INTEGERS: Kernels =
+    kernels!(#[inline(never)] Plain<i32, 4, false>, tile_vectors: [1], reads: [S32: i32, S8: i8, U8: u8]);
 
 #[derive(Clone, Copy)]
 #[repr(C, align(16))]
 struct Plain<T, const LANES: usize, const IS_FUSED: bool>([T; LANES]);
 
-trait Lane: Float + Pod {
+trait Lane: Pod {
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
     fn fused<const LANES: usize>(a: [Self; LANES], b: [Self; LANES], c: [Self; LANES]) -> [Self; LANES];
 }
 
-impl Lane for f32 {
-    #[inline(never)]
-    fn fused<const LANES: usize>(a: [f32; LANES], b: [f32; LANES], c: [f32; LANES]) -> [f32; LANES] {
-        array::from_fn(|lane| crate::fma::fmaf(a[lane], b[lane], c[lane]))
-    }
+macro_rules! lanes {
+    ($($type:ty: $plus:expr, $times:expr, $fused:expr;)*) => {$(
+        impl Lane for $type {
+            #[inline(always)]
+            fn plus(self, other: Self) -> Self {
+                $plus(self, other)
+            }
+
+            #[inline(always)]
+            fn times(self, other: Self) -> Self {
+                $times(self, other)
+            }
+
+            #[inline(never)]
+            fn fused<const LANES: usize>(a: [Self; LANES], b: [Self; LANES], c: [Self; LANES]) -> [Self; LANES] {
+                array::from_fn(|lane| $fused(a[lane], b[lane], c[lane]))
+            }
+        }
+    )*};
 }
 
-impl Lane for f64 {
-    #[inline(never)]
-    fn fused<const LANES: usize>(a: [f64; LANES], b: [f64; LANES], c: [f64; LANES]) -> [f64; LANES] {
-        array::from_fn(|lane| libm::fma(a[lane], b[lane], c[lane]))
-    }
+lanes! {
+    f32: Add::add, Mul::mul, crate::fma::fmaf;
+    f64: Add::add, Mul::mul, libm::fma;
+    i32: i32::wrapping_add, i32::wrapping_mul, |a: i32, b, c| a.times(b).plus(c);
 }
 
 impl<T: Lane, const LANES: usize, const IS_FUSED: bool> Vector for Plain<T, LANES, IS_FUSED> {
@@ -45,12 +64,12 @@ impl<T: Lane, const LANES: usize, const IS_FUSED: bool> Vector for Plain<T, LANE
 
     intrinsics! {
         fn splat(value: T) -> Self { Self([value; LANES]) }
-        fn add(self, other: Self) -> Self { Self(array::from_fn(|lane| self.0[lane] + other.0[lane])) }
+        fn add(self, other: Self) -> Self { Self(array::from_fn(|lane| self.0[lane].plus(other.0[lane]))) }
         fn mul_add(self, factor: Self, addend: Self) -> Self {
             if IS_FUSED {
                 Self(T::fused(self.0, factor.0, addend.0))
             } else {
-                Self(array::from_fn(|lane| self.0[lane] * factor.0[lane] + addend.0[lane]))
+                Self(array::from_fn(|lane| self.0[lane].times(factor.0[lane]).plus(addend.0[lane])))
             }
         }
         fn interleave(self, other: Self) -> [Self; 2] {

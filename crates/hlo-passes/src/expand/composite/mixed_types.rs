@@ -4,11 +4,12 @@
 
 use hlo_ir::{ArrayShape, ElementType, Op};
 
+use crate::canonical::widens_quantized;
 use crate::node::Node;
 
-/// Matrix kernels widen floats as they read them, which saves a converted copy.
+/// Matrix kernels widen floats and quantized integers as they read them, which saves a converted copy.
 pub(super) fn needs_conversion(operand: ElementType, result: ElementType) -> bool {
-    operand != result && !(operand.is_float() && result.is_float())
+    operand != result && !(operand.is_float() && result.is_float()) && !widens_quantized(operand, result)
 }
 
 /// Emits the dot or convolution `op` on operands that a matrix kernel accepts.

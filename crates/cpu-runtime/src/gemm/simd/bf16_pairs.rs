@@ -16,14 +16,14 @@ pub(super) fn detect() -> Option<&'static PairKernels> {
 }
 
 static KERNELS: PairKernels = PairKernels {
-    flushing: kernels!(
+    fast: kernels!(
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
         Pairs<true>, tile_vectors: [1, 2, 3, 4], reads: []
     ),
-    exact: kernels!(
+    for_subnormals: Some(kernels!(
         #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
         Pairs<false>, tile_vectors: [1, 2, 3, 4], reads: []
-    ),
+    )),
     join_lines,
     join_lanes,
 };

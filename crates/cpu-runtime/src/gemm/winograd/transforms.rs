@@ -1,0 +1,137 @@
+//! The three transforms of F(4×4, 3×3). Each applies a small matrix to the columns of a tile and then to its rows,
+//! with channels in the lanes.
+//!
+//! The polynomials are evaluated at 0, ±`A`, ±`B` and infinity. Points in pairs let the transforms share most of their
+//! additions. These two are exact in binary and lie on both sides of 1, so their powers differ less than those of the
+//! usual 1 and 2, and less is lost to cancellation.
+
+use crate::gemm::simd::Vector;
+
+const A: f32 = 0.625;
+const B: f32 = 1.5;
+
+/// The arguments of a transform of one tile, each of whose elements is `vectors` contiguous vectors.
+pub(in crate::gemm) struct Transform {
+    pub(super) source: Grid,
+    pub(super) target: Grid,
+    pub(super) vectors: usize,
+}
+
+/// Where the elements of a tile lie.
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    pub(super) start: *mut u8,
+    /// The distances in bytes between two rows and between two columns.
+    pub(super) strides: [usize; 2],
+    /// The numbers of rows and columns that exist. Any others read as zero, and are not written.
+    pub(super) size: [usize; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(in crate::gemm) struct Transforms {
+    pub(in crate::gemm) input: unsafe fn(&Transform),
+    pub(in crate::gemm) weights: unsafe fn(&Transform),
+    pub(in crate::gemm) output: unsafe fn(&Transform),
+}
+
+/// `x * factor + y`.
+#[inline(always)]
+unsafe fn scaled<V: Vector<Scalar = f32>>(x: V, factor: f32, y: V) -> V {
+    // SAFETY: the caller vouches for the instruction set.
+    unsafe { x.mul_add(V::splat(factor), y) }
+}
+
+/// Defines a transform of square tiles by its effect on one row or column.
+macro_rules! transform {
+    ($name:ident: $from:literal => $to:literal, |$line:pat_param| $body:expr) => {
+        /// # Safety
+        /// The CPU has the instruction set, and all that `tile` describes is in bounds.
+        #[inline(always)]
+        pub(in crate::gemm) unsafe fn $name<V: Vector<Scalar = f32>>(tile: &Transform) {
+            #[inline(always)]
+            unsafe fn line<V: Vector<Scalar = f32>>($line: [V; $from]) -> [V; $to] {
+                // SAFETY: the caller vouches for the instruction set.
+                unsafe { $body }
+            }
+
+            #[inline(always)]
+            unsafe fn run<V: Vector<Scalar = f32>, const IS_WHOLE: bool>(tile: &Transform) {
+                let &Transform { source, target, vectors } = tile;
+                for offset in (0..vectors).map(|vector| vector * size_of::<V>()) {
+                    let find = |grid: Grid, row: usize, column: usize| {
+                        let start = grid.start.wrapping_add(offset + row * grid.strides[0] + column * grid.strides[1]);
+                        (IS_WHOLE || (row < grid.size[0] && column < grid.size[1])).then_some(start.cast::<f32>())
+                    };
+                    // SAFETY: the caller's promises are the same.
+                    unsafe {
+                        let mut halfway = [[V::zero(); $from]; $to];
+                        for column in 0..$from {
+                            let mut elements = [V::zero(); $from];
+                            for (row, element) in elements.iter_mut().enumerate() {
+                                if let Some(from) = find(source, row, column) {
+                                    *element = V::load(from);
+                                }
+                            }
+                            for (row, element) in halfway.iter_mut().zip(line(elements)) {
+                                row[column] = element;
+                            }
+                        }
+                        for (row, &elements) in halfway.iter().enumerate() {
+                            for (column, element) in line(elements).into_iter().enumerate() {
+                                if let Some(to) = find(target, row, column) {
+                                    element.store(to);
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+
+            let is_whole = (tile.source.size, tile.target.size) == ([$from; 2], [$to; 2]);
+            // SAFETY: the caller's promises are the same.
+            unsafe { if is_whole { run::<V, true>(tile) } else { run::<V, false>(tile) } }
+        }
+    };
+}
+
+// Each result has the coefficients of the polynomial whose roots are all the other points.
+transform!(input: 6 => 6, |[d0, d1, d2, d3, d4, d5]| {
+    let (product, sum) = (A * A * B * B, A * A + B * B);
+    let (even_a, odd_a) = (scaled(d2, -B * B, d4), scaled(d1, -B * B, d3));
+    let (even_b, odd_b) = (scaled(d2, -A * A, d4), scaled(d1, -A * A, d3));
+    [
+        scaled(d0, product, scaled(d2, -sum, d4)),
+        scaled(odd_a, A, even_a),
+        scaled(odd_a, -A, even_a),
+        scaled(odd_b, B, even_b),
+        scaled(odd_b, -B, even_b),
+        scaled(d1, product, scaled(d3, -sum, d5)),
+    ]
+});
+
+// Each result is the window's polynomial at a point, over the value there of the polynomial that `input` uses.
+transform!(weights: 3 => 6, |[g0, g1, g2]| {
+    let (over_a, over_b) = (0.5 / (A * A * (A * A - B * B)), 0.5 / (B * B * (B * B - A * A)));
+    let even_a = scaled(scaled(g2, A * A, g0), over_a, V::zero());
+    let even_b = scaled(scaled(g2, B * B, g0), over_b, V::zero());
+    [
+        scaled(g0, 1.0 / (A * A * B * B), V::zero()),
+        scaled(g1, A * over_a, even_a),
+        scaled(g1, -A * over_a, even_a),
+        scaled(g1, B * over_b, even_b),
+        scaled(g1, -B * over_b, even_b),
+        g2,
+    ]
+});
+
+// Result `i` is the sum of the products, each times its point to the power `i`.
+transform!(output: 6 => 4, |[m0, m1, m2, m3, m4, m5]| {
+    let (even_a, odd_a) = (m1.add(m2), scaled(m2, -1.0, m1));
+    let (even_b, odd_b) = (m3.add(m4), scaled(m4, -1.0, m3));
+    [
+        m0.add(even_a).add(even_b),
+        scaled(odd_a, A, scaled(odd_b, B, V::zero())),
+        scaled(even_a, A * A, scaled(even_b, B * B, V::zero())),
+        scaled(odd_a, A * A * A, scaled(odd_b, B * B * B, m5)),
+    ]
+});
