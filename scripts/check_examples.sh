@@ -29,6 +29,12 @@ echo "== gpt2"
 "$built/gpt2" --json --model "${GPT2_MODEL:-distilbert/distilgpt2}" >"$work/gpt2.json"
 diff <(jq -c '{prompt, tokens}' "$work/gpt2.json") <(jq -c . examples/gpt2/reference_tokens.json)
 echo "the tokens are the reference's"
+for type in int8 int4; do
+    # Rounding may change a later token, and then all that follow it.
+    "$built/gpt2" --json --model "${GPT2_MODEL:-distilbert/distilgpt2}" --quantize $type --tokens 8 >"$work/gpt2.json"
+    diff <(jq -c '.tokens[:1]' "$work/gpt2.json") <(jq -c '.tokens[:1]' examples/gpt2/reference_tokens.json)
+    echo "in $type, the first token is the reference's"
+done
 
 echo "== embed"
 minilm=${EMBED_MODEL:-${XDG_CACHE_HOME:-$HOME/.cache}/helio-embed}

@@ -4,6 +4,7 @@
 
 mod hub;
 mod model;
+mod quantize;
 
 use std::io::{self, Write};
 use std::time::Instant;
@@ -13,6 +14,7 @@ use clap::Parser;
 use helio::{Argument, Buffer, BufferView, Client, CompileOptions, Executable, ExecuteOptions};
 
 use crate::model::Model;
+use crate::quantize::Quantization;
 
 /// Of GPT-2's tokenizer, whose last token ends a text.
 const VOCABULARY_SIZE: usize = 50257;
@@ -28,6 +30,9 @@ struct Flags {
     /// The most tokens to generate
     #[arg(long, default_value_t = 64, value_parser = clap::value_parser!(u16).range(2..))]
     tokens: u16,
+    /// Rounds the matrices to integers, which decode faster
+    #[arg(long, value_enum)]
+    quantize: Option<Quantization>,
     /// Prints the tokens and the times as JSON, in place of the text
     #[arg(long)]
     json: bool,
@@ -35,8 +40,11 @@ struct Flags {
 
 fn main() -> Result<()> {
     let flags = Flags::parse();
-    let model = Model::read(&hub::folder(&flags.model)?).with_context(|| format!("cannot load {}", flags.model))?;
+    let mut model = Model::read(&hub::folder(&flags.model)?).with_context(|| format!("cannot load {}", flags.model))?;
     ensure!(model.vocabulary_size == VOCABULARY_SIZE, "{} does not have GPT-2's vocabulary", flags.model);
+    if let Some(quantization) = flags.quantize {
+        model.quantize(quantization)?;
+    }
     let tokenizer = tiktoken_rs::r50k_base()?;
     let prompt: Vec<i32> = tokenizer.encode_ordinary(&flags.prompt).into_iter().map(|token| token as i32).collect();
     let capacity = prompt.len() + usize::from(flags.tokens);

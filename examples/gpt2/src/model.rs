@@ -10,6 +10,8 @@ use helio::builder::{Builder, Dot, Value};
 use helio::{ArrayShape, Buffer, Module};
 use safetensors::SafeTensors;
 
+use crate::quantize::{Quantization, dequantized};
+
 pub(crate) struct Model {
     /// In the order of the module's parameters.
     pub(crate) weights: BTreeMap<String, Buffer>,
@@ -46,6 +48,20 @@ impl Model {
             width: size("n_embd")?,
             epsilon: config["layer_norm_epsilon"].as_f64().context("config.json has no layer_norm_epsilon")?,
         })
+    }
+
+    /// Replaces the matrix of each dense layer by integers and scales. The embeddings are also the matrix of the last
+    /// product, whose errors no later layer averages out, so that gets a copy in 8 bits.
+    pub(crate) fn quantize(&mut self, quantization: Quantization) -> Result<()> {
+        let is_dense = |name: &String, _: &mut Buffer| name.contains(".c_") && name.ends_with(".weight");
+        let mut matrices: Vec<_> =
+            self.weights.extract_if(.., is_dense).map(|(name, matrix)| (name, matrix, false)).collect();
+        matrices.extend(self.weights.get("wte.weight").map(|table| ("head.weight".to_owned(), table.clone(), true)));
+        for (name, matrix, is_head) in matrices {
+            let [integers, scales] = if is_head { Quantization::Int8 } else { quantization }.apply(&matrix, is_head)?;
+            self.weights.extend([(format!("{name}.scales"), scales), (name, integers)]);
+        }
+        Ok(())
     }
 
     /// The keys and the values of each layer, with room for `capacity` tokens.
@@ -85,7 +101,8 @@ impl Model {
             }
         }
         let last = pass.layer_norm(x.slice_in_dim(0, count - 1..count), "ln_f")?;
-        results.insert(0, last.dot(embeddings, &Dot::contracting(&[1], &[1])).argmax(1));
+        let head = pass.weight("head.weight").unwrap_or_else(|_| embeddings.transpose(&[1, 0]));
+        results.insert(0, last.matmul(head).argmax(1));
         Ok(b.build(results)?)
     }
 }
@@ -101,7 +118,8 @@ struct Pass<'b> {
 
 impl<'b> Pass<'b> {
     fn weight(&self, name: &str) -> Result<Value<'b>> {
-        self.weights.get(name).copied().with_context(|| format!("the model has no {name}"))
+        let weight = self.weights.get(name).copied().with_context(|| format!("the model has no {name}"))?;
+        Ok(self.weights.get(&*format!("{name}.scales")).map_or(weight, |&scales| dequantized(weight, scales)))
     }
 
     fn dense(&self, x: Value<'b>, name: &str) -> Result<Value<'b>> {
