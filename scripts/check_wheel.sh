@@ -15,6 +15,6 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 "$python" -m venv "$work/venv"
 "$work/venv/bin/pip" install --quiet dist/helio_jax-*.whl jax==0.12.1 pypjrt==0.1.1 pytest
-cp -r python/tests "$work"
+cp -R python/tests "$work"
 cd "$work"
 venv/bin/python -m pytest -q tests "$@"

@@ -24,8 +24,8 @@ def library_path() -> Path:
 def save(compiled: jax.stages.Compiled, path: str | os.PathLike[str]) -> None:
     """Writes the result of `jax.jit(f).lower(...).compile()` as a `.helio` file, which appears whole or not at all.
 
-    The file holds the code that JAX runs, so it needs a CPU with the features of this one. Its parameters are the leaves
-    of the arguments, without those that `f` does not use unless `jit` was given `keep_unused=True`.
+    The file holds the code that JAX runs, so it needs a CPU with the features of this one. Its parameters are the
+    leaves of the arguments, without those that `f` does not use unless `jit` was given `keep_unused=True`.
     """
     executable = compiled.runtime_executable()
     if executable is None or not executable.client.platform_version.startswith("helio"):

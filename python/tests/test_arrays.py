@@ -58,7 +58,9 @@ def test_six_bit_floats_round_as_in_numpy():
     x = np.linspace(-30, 30, 961, dtype=np.float32)
     for dtype in [ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn]:
         np.testing.assert_array_equal(jnp.asarray(x).astype(dtype), x.astype(dtype))
-        np.testing.assert_array_equal(jnp.asarray(x.astype(dtype)).astype(np.float32), x.astype(dtype).astype(np.float32))
+        np.testing.assert_array_equal(
+            jnp.asarray(x.astype(dtype)).astype(np.float32), x.astype(dtype).astype(np.float32)
+        )
 
 
 @pytest.mark.parametrize("count", [10, 1_000_000])

@@ -28,15 +28,22 @@ def test_a_compiled_function_describes_itself():
 
 
 def test_fingerprints_do_not_depend_on_what_was_compiled_before(run_python):
-    program = "print(jax.jit(lambda x: jnp.exp(x @ x).sum(0)).lower(np.eye(64)).compile().runtime_executable().fingerprint)"
+    program = (
+        "print(jax.jit(lambda x: jnp.exp(x @ x).sum(0)).lower(np.eye(64)).compile().runtime_executable().fingerprint)"
+    )
     first = run_python(program).stdout
-    assert first == run_python(f"jnp.exp(np.eye(64)).sum(0); jax.jit(lambda x: jnp.exp(x @ x))(np.eye(64))\n{program}").stdout
+    assert (
+        first
+        == run_python(f"jnp.exp(np.eye(64)).sum(0); jax.jit(lambda x: jnp.exp(x @ x))(np.eye(64))\n{program}").stdout
+    )
     assert first != run_python(program.replace("exp", "sin")).stdout
 
 
 def test_a_serialized_function_runs_again():
     compiled = jax.jit(layer).lower(X, W).compile()
-    loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled), None, jax.devices()[:1])
+    loaded = serialize_executable.deserialize_and_load(
+        *serialize_executable.serialize(compiled), None, jax.devices()[:1]
+    )
     np.testing.assert_array_equal(loaded(X, W), compiled(X, W))
 
 
