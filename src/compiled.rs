@@ -18,6 +18,7 @@ use crate::{
 pub struct Compiled {
     pub(crate) package: Package,
     /// A rough bound on the instructions of one execution. It is known only for what this process compiled.
+    #[cfg_attr(not(feature = "compiler"), expect(dead_code, reason = "only the plugin reads it"))]
     pub(crate) max_instructions: Option<u64>,
     pub(crate) stages: Vec<(&'static str, Duration)>,
 }

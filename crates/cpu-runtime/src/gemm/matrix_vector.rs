@@ -141,44 +141,34 @@ pub(super) unsafe fn run(job: &Job<'_>, task: &Task, mut scratch: &mut [u8]) {
 #[inline(always)]
 pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &MatrixVector) {
     #[inline(always)]
-    unsafe fn add_rows<V: Vector + Load<E>, E: Pod, const ROWS: usize, const IS_FIRST: bool>(
-        product: &MatrixVector,
-        first_row: usize,
-    ) {
+    unsafe fn add_rows<V: Vector + Load<E>, E: Pod, const ROWS: usize>(product: &MatrixVector, first_row: usize) {
         let &MatrixVector { vector, stride, columns, output, .. } = product;
         let (vectors, tail) = (columns / V::LANES, columns % V::LANES);
         // SAFETY: the caller's promises are the same.
         unsafe {
             let (mut from, mut to) = (product.matrix.add(first_row * stride).cast::<E>(), output.cast::<V>());
+            let zero = V::zero();
+            let (mut earlier, earlier_step) = if first_row == 0 { (&raw const zero, 0) } else { (to.cast_const(), 1) };
             let mut factors = [V::zero(); ROWS];
             for (row, factor) in factors.iter_mut().enumerate() {
                 *factor = V::splat(*vector.cast::<V::Scalar>().add(first_row + row));
             }
-            macro_rules! add_vector {
-                () => {
-                    let mut sum = if IS_FIRST { V::zero() } else { to.read_unaligned() };
-                    for (row, &factor) in factors.iter().enumerate() {
-                        sum = <V as Load<E>>::load(from.byte_add(row * stride)).mul_add(factor, sum);
-                    }
-                    to.write_unaligned(sum);
-                    (from, to) = (from.add(V::LANES), to.add(1));
-                };
-            }
             let per_cache_line = CACHE_LINE_BYTES / (V::LANES * size_of::<E>());
             let mut prefetcher = Prefetcher::new(from.cast(), stride, columns * size_of::<E>(), CACHE_LINE_BYTES);
-            for _ in 0..vectors / per_cache_line {
-                (0..ROWS).for_each(|row| prefetcher.prefetch(row));
-                prefetcher.advance();
-                for _ in 0..per_cache_line {
-                    add_vector!();
+            for index in 0..vectors {
+                if index % per_cache_line == 0 {
+                    (0..ROWS).for_each(|row| prefetcher.prefetch(row));
+                    prefetcher.advance();
                 }
-            }
-            (0..ROWS).for_each(|row| prefetcher.prefetch(row));
-            for _ in 0..vectors % per_cache_line {
-                add_vector!();
+                let mut sum = earlier.read_unaligned();
+                for (row, &factor) in factors.iter().enumerate() {
+                    sum = <V as Load<E>>::load(from.byte_add(row * stride)).mul_add(factor, sum);
+                }
+                to.write_unaligned(sum);
+                (from, to, earlier) = (from.add(V::LANES), to.add(1), earlier.add(earlier_step));
             }
             if tail > 0 {
-                let mut sum = if IS_FIRST { V::zero() } else { to.read_unaligned() };
+                let mut sum = earlier.read_unaligned();
                 for (row, &factor) in factors.iter().enumerate() {
                     sum = <V as Load<E>>::load_first(from.byte_add(row * stride), tail).mul_add(factor, sum);
                 }
@@ -215,23 +205,20 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
     // SAFETY: the caller's promises are the same.
     unsafe {
         match product.columns.div_ceil(V::LANES) {
+            // Quantized matrices are seldom so narrow.
+            _ if !V::IS_UNROLLED || size_of::<E>() == 1 => {}
             1 => return add_in_registers::<V, E, 1>(product),
             2 => return add_in_registers::<V, E, 2>(product),
             3 => return add_in_registers::<V, E, 3>(product),
             4 => return add_in_registers::<V, E, 4>(product),
             _ => {}
         }
-        let groups = product.depth / LINES_AT_ONCE;
-        if groups > 0 {
-            add_rows::<V, E, LINES_AT_ONCE, true>(product, 0);
-        } else {
-            product.output.write_bytes(0, product.columns.div_ceil(V::LANES) * size_of::<V>());
-        }
-        for group in 1..groups {
-            add_rows::<V, E, LINES_AT_ONCE, false>(product, group * LINES_AT_ONCE);
+        let groups = if V::IS_UNROLLED { product.depth / LINES_AT_ONCE } else { 0 };
+        for group in 0..groups {
+            add_rows::<V, E, LINES_AT_ONCE>(product, group * LINES_AT_ONCE);
         }
         for row in groups * LINES_AT_ONCE..product.depth {
-            add_rows::<V, E, 1, false>(product, row);
+            add_rows::<V, E, 1>(product, row);
         }
     }
 }
@@ -250,7 +237,7 @@ pub(super) unsafe fn dot_columns<V: Vector + Load<E>, E: Pod>(product: &MatrixVe
         for group in 0..product.columns.div_ceil(V::LANES) {
             let (first, mut sums) = (group * V::LANES, [V::zero(); MAX_LANES]);
             let count = V::LANES.min(product.columns - first);
-            let together = count / LINES_AT_ONCE * LINES_AT_ONCE;
+            let together = if V::IS_UNROLLED { count / LINES_AT_ONCE * LINES_AT_ONCE } else { 0 };
             for (index, sums) in sums[..together].as_chunks_mut().0.iter_mut().enumerate() {
                 *sums = partial_dots::<V, E, LINES_AT_ONCE>(product, first + index * LINES_AT_ONCE);
             }

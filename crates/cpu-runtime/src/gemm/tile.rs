@@ -108,7 +108,7 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
     let (scalar_bytes, line_bytes) = (size_of::<V::Scalar>(), PANEL_VECTORS * size_of::<V>());
     // Only the common tile sizes are unrolled, which keeps the code small. The middle run shows whether the runs are
     // long enough to unroll, since the block's boundaries may cut the first and the last short.
-    let is_common = ROWS + 2 >= MAX_TILE_ROWS && VECTORS == PANEL_VECTORS;
+    let is_common = V::IS_UNROLLED && ROWS + 2 >= MAX_TILE_ROWS && VECTORS == PANEL_VECTORS;
     let is_dense = depth.step == scalar_bytes && rhs_step == line_bytes;
     let is_unrolled = is_common && is_dense && depth.runs[depth.runs.len() / 2].count >= 2 * UNROLLED_STEPS;
     for tile in 0..tiles.tiles {

@@ -29,6 +29,8 @@ pub(super) const MAX_LANES: usize = 16;
 pub(super) trait Vector: Load<Self::Scalar> {
     type Scalar: Pod;
     const LANES: usize = size_of::<Self>() / size_of::<Self::Scalar>();
+    /// Whether the kernels are worth the size of unrolled loops and special cases.
+    const IS_UNROLLED: bool = true;
 
     unsafe fn splat(value: Self::Scalar) -> Self;
     unsafe fn add(self, other: Self) -> Self;
@@ -85,12 +87,16 @@ pub(super) trait Load<E: Pod>: Copy {
     /// Loads the first `count` lanes, where `count` is at most the number of lanes. The other lanes are zero.
     #[inline(always)]
     unsafe fn load_first(from: *const E, count: usize) -> Self {
-        let mut elements = [E::zeroed(); MAX_LANES];
-        // SAFETY: the caller vouches for the pointer, and the array holds any vector.
-        unsafe {
-            from.copy_to_nonoverlapping(elements.as_mut_ptr(), count);
-            Self::load(elements.as_ptr())
+        /// Inlined at every use, this would be most of the code of the kernels that read narrow types.
+        #[inline(never)]
+        unsafe fn padded<E: Pod>(from: *const E, count: usize) -> [E; MAX_LANES] {
+            let mut elements = [E::zeroed(); MAX_LANES];
+            // SAFETY: the caller vouches for the pointer, and the array holds any vector.
+            unsafe { from.copy_to_nonoverlapping(elements.as_mut_ptr(), count) };
+            elements
         }
+        // SAFETY: the caller's promises are the same.
+        unsafe { Self::load(padded(from, count).as_ptr()) }
     }
 }
 

@@ -61,6 +61,7 @@ lanes! {
 
 impl<T: Lane, const LANES: usize, const IS_FUSED: bool> Vector for Plain<T, LANES, IS_FUSED> {
     type Scalar = T;
+    const IS_UNROLLED: bool = false;
 
     intrinsics! {
         fn splat(value: T) -> Self { Self([value; LANES]) }
@@ -81,6 +82,21 @@ impl<T: Lane, const LANES: usize, const IS_FUSED: bool> Vector for Plain<T, LANE
 
 impl<E: Pod, T: From<E> + Copy, const LANES: usize, const IS_FUSED: bool> Load<E> for Plain<T, LANES, IS_FUSED> {
     intrinsics! {
-        fn load(from: *const E) -> Self { Self(from.cast::<[E; LANES]>().read().map(T::from)) }
+        fn load(from: *const E) -> Self {
+            // These kernels are a last resort, so small code matters more than the speed of their rarer types.
+            if size_of::<E>() < size_of::<T>() && (IS_FUSED || size_of::<E>() == 1) {
+                return Self(widened(from, LANES));
+            }
+            Self(from.cast::<[E; LANES]>().read().map(T::from))
+        }
+        fn load_first(from: *const E, count: usize) -> Self { Self(widened(from, count)) }
     }
+}
+
+/// # Safety
+/// `from` has `count` elements.
+#[inline(never)]
+unsafe fn widened<E: Pod, T: From<E>, const LANES: usize>(from: *const E, count: usize) -> [T; LANES] {
+    // SAFETY: the caller vouches for the pointer.
+    array::from_fn(|lane| T::from(if lane < count { unsafe { from.add(lane).read() } } else { E::zeroed() }))
 }

@@ -87,7 +87,7 @@ macro_rules! transform {
                 }
             }
 
-            let is_whole = (tile.source.size, tile.target.size) == ([$from; 2], [$to; 2]);
+            let is_whole = V::IS_UNROLLED && (tile.source.size, tile.target.size) == ([$from; 2], [$to; 2]);
             // SAFETY: the caller's promises are the same.
             unsafe { if is_whole { run::<V, true>(tile) } else { run::<V, false>(tile) } }
         }
