@@ -6,8 +6,7 @@
 use std::ops::Range;
 
 use super::epilogue::Epilogue;
-use super::matrix_vector;
-use super::plan::{GemmPlan, Method};
+use super::plan::{GemmPlan, MAX_VECTOR_COLUMNS, Method};
 use super::prefetch_queue::PrefetchQueue;
 use super::tile::MAX_TILE_ROWS;
 use super::tiling::Tiling;
@@ -201,8 +200,8 @@ impl<'a> Job<'a> {
 fn partition(plan: &GemmPlan, tiling: &Tiling, threads: usize) -> (Partition, Partition) {
     let (column_unit, max_columns) = match plan.method {
         Method::Tiles => (tiling.panel_columns.max(EPILOGUE_COLUMN_MULTIPLE), tiling.block_columns),
-        Method::SumScaledRows => (4 * EPILOGUE_COLUMN_MULTIPLE, matrix_vector::MAX_COLUMNS),
-        Method::DotColumns => (EPILOGUE_COLUMN_MULTIPLE, matrix_vector::MAX_COLUMNS),
+        Method::SumScaledRows => (4 * EPILOGUE_COLUMN_MULTIPLE, MAX_VECTOR_COLUMNS),
+        Method::DotColumns => (EPILOGUE_COLUMN_MULTIPLE, MAX_VECTOR_COLUMNS),
     };
     let mut columns = Partition::new(plan.columns, column_unit, max_columns);
     // The rows of a transposed plan are the columns of the epilogue.

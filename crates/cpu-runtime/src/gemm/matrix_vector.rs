@@ -1,23 +1,12 @@
-//! Products of a vector and a matrix.
+//! The kernels for products of a vector and a matrix.
 //!
 //! Each element of the matrix is used only once, so packing could not pay. The matrix is read in place, in the order in
 //! which it lies in memory. A *line* here is a row or a column of the matrix, whichever is contiguous.
 
 use bytemuck::Pod;
 
-use super::job::{Job, Task};
-use super::loop_nest::{Run, Runs};
-use super::pack::Pack;
-use super::plan::{MAX_DOT_DEPTH, Method};
-use super::simd::{Load, MAX_LANES, Vector, prefetch};
 use super::tile::CACHE_LINE_BYTES;
-use crate::scratch::{carve, carved_bytes};
-
-/// The greatest number of columns in a task. Their sums fit in the first-level cache.
-pub(super) const MAX_COLUMNS: usize = 4096;
-
-pub(super) const SCRATCH_BYTES: usize =
-    carved_bytes(MAX_DOT_DEPTH, size_of::<f64>()) + carved_bytes(MAX_COLUMNS, size_of::<f64>());
+use super::vector::{Load, MAX_LANES, Vector, prefetch};
 
 /// The number of lines of the matrix that are read side by side.
 const LINES_AT_ONCE: usize = 4;
@@ -34,14 +23,14 @@ const MAX_PARTIAL_VECTORS: usize = 4;
 
 /// `output[column] = Σ vector[depth] * matrix[depth, column]`, where one index of the matrix is contiguous.
 pub(super) struct MatrixVector {
-    vector: *const u8,
-    matrix: *const u8,
+    pub(super) vector: *const u8,
+    pub(super) matrix: *const u8,
     /// The distance in bytes between two lines of the matrix.
-    stride: usize,
-    depth: usize,
-    columns: usize,
+    pub(super) stride: usize,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
     /// The sums. The array is written up to a whole number of vectors.
-    output: *mut u8,
+    pub(super) output: *mut u8,
 }
 
 /// Prefetches the next lines of the matrix while the current lines are read.
@@ -79,59 +68,6 @@ impl Prefetcher {
     fn advance(&mut self) {
         self.next = self.next.wrapping_add(self.step);
     }
-}
-
-/// Runs one task, block by block.
-///
-/// # Safety
-/// No other thread runs this task.
-pub(super) unsafe fn run(job: &Job<'_>, task: &Task, mut scratch: &mut [u8]) {
-    let plan = job.plan;
-    let (lhs, rhs) = (&plan.lhs, &plan.rhs);
-    let packed_vector = carve::<f64>(&mut scratch, MAX_DOT_DEPTH).as_mut_ptr().cast::<u8>();
-    let sums = carve::<f64>(&mut scratch, MAX_COLUMNS).as_mut_ptr().cast::<u8>();
-    let (kernel, stride) = match plan.method {
-        Method::DotColumns => (rhs.readers.dot_columns, rhs.outer.step()),
-        _ => (rhs.readers.sum_scaled_rows, rhs.depth.step()),
-    };
-    let output = task.output.wrapping_add(task.columns.start * plan.element_bytes);
-    for depth in plan.depth_blocks(task.depth.clone()) {
-        let mut vector = task.lhs.wrapping_add(lhs.depth.offset(depth.start));
-        let matrix = task.rhs.wrapping_add(rhs.depth.offset(depth.start) + rhs.outer.offset(task.columns.start));
-        // SAFETY: the plan was checked against the slices, and blocks and tasks fit in the scratch.
-        unsafe {
-            if lhs.element_bytes != plan.element_bytes || lhs.depth.step() != plan.element_bytes {
-                let lanes = Runs { runs: &[Run { offset: 0, count: depth.len() }], step: lhs.depth.step() };
-                let lines = Runs { runs: &[Run { offset: 0, count: 1 }], step: 0 };
-                (lhs.readers.pack)(&Pack {
-                    source: vector,
-                    lanes,
-                    lines,
-                    target: packed_vector,
-                    target_stride: 0,
-                    may_pad: true,
-                });
-                vector = packed_vector;
-            }
-            let is_first = depth.start == task.depth.start;
-            let is_direct = is_first && task.columns.len().is_multiple_of(plan.kernels.lanes);
-            kernel(&MatrixVector {
-                vector,
-                matrix,
-                stride,
-                depth: depth.len(),
-                columns: task.columns.len(),
-                output: if is_direct { output } else { sums },
-            });
-            if !is_first {
-                plan.add(output, sums, task.columns.len());
-            } else if !is_direct {
-                output.copy_from_nonoverlapping(sums, task.columns.len() * plan.element_bytes);
-            }
-        }
-    }
-    // SAFETY: the block is complete, and belongs to this task.
-    unsafe { job.finish(task, 0..1) };
 }
 
 /// Multiplies by a matrix whose rows are contiguous. Each output is summed through the depth in order.

@@ -15,6 +15,19 @@
 //! | Panel | As many columns of a block as the microkernel handles at once, such as 64 | [`panels`] |
 //! | Tile | Up to 6 rows times one panel. The microkernel keeps a tile's sums in registers | [`tile`] |
 //!
+//! # Layers
+//!
+//! Each file imports only from its own layer and those below it, and no imports form a cycle.
+//!
+//! | Layer | Files |
+//! |---|---|
+//! | One thread's loops | [`tiled`], [`vector_tasks`], [`winograd`] |
+//! | One execution's state | [`job`], [`epilogue`], [`panels`], [`rows`], [`prefetch_queue`], [`start_index`] |
+//! | Choices made at load time | [`plan`], [`tiling`] |
+//! | The kernels of each instruction set | [`simd`], [`pairs`], [`kernels`] |
+//! | Kernels for any vector | [`tile`], [`pack`], [`matrix_vector`], [`transforms`] |
+//! | Foundations | [`vector`], [`loop_nest`] |
+//!
 //! # Packing
 //!
 //! The *microkernel* is the innermost loop, which computes one tile. A *line* is a panel's elements at one position of
@@ -43,6 +56,7 @@
 
 mod epilogue;
 mod job;
+mod kernels;
 mod loop_nest;
 mod matrix_vector;
 mod pack;
@@ -58,6 +72,9 @@ mod tests;
 mod tile;
 mod tiled;
 mod tiling;
+mod transforms;
+mod vector;
+mod vector_tasks;
 mod winograd;
 
 use std::ops::Range;
@@ -141,7 +158,7 @@ impl Routine for ContractionRoutine {
         let per_thread = if plan.method == Method::Tiles {
             tiled::scratch_bytes(plan, &self.tiling)
         } else {
-            matrix_vector::SCRATCH_BYTES
+            vector_tasks::SCRATCH_BYTES
         };
         ScratchSize { per_thread, shared: (plan.segments - 1) * plan.output_count() * plan.element_bytes }
     }
@@ -179,7 +196,7 @@ impl Routine for ContractionRoutine {
         let work = |tasks: Tasks<'_>, scratch: &mut [u8]| unsafe {
             match self.plan.method {
                 Method::Tiles => tiled::run(&job, &self.tiling, tasks, scratch),
-                _ => tasks.for_each(|index| matrix_vector::run(&job, &job.task(index), scratch)),
+                _ => tasks.for_each(|index| vector_tasks::run(&job, &job.task(index), scratch)),
             }
         };
         if self.is_parallel {

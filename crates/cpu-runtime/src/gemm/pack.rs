@@ -8,7 +8,7 @@
 use bytemuck::Pod;
 
 use super::loop_nest::Runs;
-use super::simd::{Load, MAX_LANES, Vector};
+use super::vector::{Load, MAX_LANES, Vector};
 
 /// The arguments of the copy `target[line][lane] = source[lines[line] + lanes[lane]]`.
 pub(super) struct Pack<'a> {

@@ -9,7 +9,7 @@
 
 #![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86 has kernels for pairs"))]
 
-use super::simd::Kernels;
+use super::kernels::Kernels;
 
 /// The arguments for converting packed lines, whose 32-bit values were widened from at most 16 bits, to pairs. The
 /// source and the target have the same stride, in bytes.

@@ -12,8 +12,10 @@ use std::{mem, slice};
 use hlo_ir::ElementType;
 use runtime_core::{Invalid, checked_product, invalid, require};
 
+use super::kernels::{Kernels, OperandKernels};
 use super::loop_nest::LoopNest;
-use super::simd::{InstructionSet, Kernels, MAX_LANES, OperandKernels};
+use super::simd::InstructionSet;
+use super::vector::MAX_LANES;
 use crate::program::{Axis, Contraction};
 
 /// The longest chain of additions. A greater depth is summed in blocks, which limits the rounding error.
@@ -21,6 +23,9 @@ pub(super) const MAX_BLOCK_DEPTH: usize = 384;
 
 /// The greatest depth of a block for [`Method::DotColumns`], which spreads a block over at least 8 chains of additions.
 pub(super) const MAX_DOT_DEPTH: usize = 8 * MAX_BLOCK_DEPTH;
+
+/// The greatest number of columns in a task that multiplies a vector. Their sums fit in the first-level cache.
+pub(super) const MAX_VECTOR_COLUMNS: usize = 4096;
 
 /// [`Method::DotColumns`] needs this depth. Shorter dot products spend most of their time adding lanes together.
 const MIN_DOT_DEPTH: usize = 8;

@@ -10,7 +10,7 @@
 use std::ptr;
 
 use super::loop_nest::Runs;
-use super::simd::{Vector, prefetch};
+use super::vector::{Vector, prefetch};
 
 pub(super) const MAX_TILE_ROWS: usize = 6;
 

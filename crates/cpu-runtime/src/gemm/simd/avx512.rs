@@ -6,7 +6,8 @@ use bytemuck::{cast, cast_mut};
 use half::{bf16, f16};
 
 use super::bytes::Byte;
-use super::{KernelSet, Kernels, Load, MAX_LANES, Vector, intrinsics, kernels};
+use super::{KernelSet, intrinsics, kernels};
+use crate::gemm::vector::{Load, MAX_LANES, Vector};
 
 pub(super) fn detect() -> Option<&'static KernelSet> {
     let detected = is_x86_feature_detected!("avx512f")

@@ -5,8 +5,9 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{Load, Vector, intrinsics, kernels};
+use super::{intrinsics, kernels};
 use crate::gemm::pairs::{Join, MinExponent, PairKernels};
+use crate::gemm::vector::{Load, Vector};
 
 pub(super) fn detect() -> Option<&'static PairKernels> {
     // Only AMD's CPUs have SSE4a, so it serves to detect them. On Intel's, the published timings make the instruction

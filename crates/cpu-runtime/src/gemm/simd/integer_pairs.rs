@@ -6,8 +6,9 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::array;
 
-use super::{Load, MAX_LANES, Vector, intrinsics, kernels};
+use super::{intrinsics, kernels};
 use crate::gemm::pairs::{Join, MinExponent, PairKernels};
+use crate::gemm::vector::{Load, MAX_LANES, Vector};
 
 /// The kernels for AVX-512 and for AVX2, where this CPU can run them.
 pub(super) fn detect() -> [Option<&'static PairKernels>; 2] {

@@ -5,7 +5,8 @@ use std::arch::aarch64::*;
 use half::{bf16, f16};
 
 use super::bytes::Byte;
-use super::{KernelSet, Kernels, Load, Vector, intrinsics, kernels};
+use super::{KernelSet, intrinsics, kernels};
+use crate::gemm::vector::{Load, Vector};
 
 pub(super) static KERNELS: KernelSet = [
     kernels!(#[target_feature(enable = "neon")] f32: float32x4_t, tile_vectors: [1, 2, 3, 4]),

@@ -5,7 +5,9 @@ use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
 
-use super::{KernelSet, Kernels, Load, Vector, intrinsics, kernels};
+use super::{KernelSet, intrinsics, kernels};
+use crate::gemm::kernels::Kernels;
+use crate::gemm::vector::{Load, Vector};
 
 pub(super) static UNFUSED: KernelSet = [
     kernels!(#[inline(never)] f32: Plain<f32, 4, false>, tile_vectors: [1, 2]),

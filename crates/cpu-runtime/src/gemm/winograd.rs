@@ -1,26 +1,25 @@
 //! Convolutions with a 3 by 3 window by Winograd's minimal filtering, in the form F(4×4, 3×3) of Lavin and Gray.
 //!
 //! The output is cut into *tiles* of 4 by 4 pixels, each of which depends on 6 by 6 pixels of the input. A linear
-//! [transform](transforms) turns those pixels into 36 *points*, and another turns each 3 by 3 window of weights into
+//! [transform](super::transforms) turns those pixels into 36 *points*, and another turns each 3 by 3 window of weights into
 //! 36 points. At each point, the tiles' channels times the weights is an ordinary matrix product. A third transform
 //! turns a tile's 36 results into its 16 pixels. That takes 36 multiplications where the direct sum takes 144.
 //!
 //! The weights are transformed first, into panels that all threads share. Then each task takes a few tiles through all
 //! three steps while they are in its cache. A tile's result does not depend on its task, and so not on the threads.
 
-pub(super) mod transforms;
-
 use std::ops::Range;
 
 use hlo_ir::ElementType;
 
-use self::transforms::Grid;
-pub(super) use self::transforms::{Transform, Transforms};
+use super::kernels::{Kernels, OperandKernels};
 use super::loop_nest::{LoopNest, Run, Runs};
 use super::pack::Pack;
 use super::rows::RowTiles;
-use super::simd::{InstructionSet, Kernels, MAX_LANES, OperandKernels};
+use super::simd::InstructionSet;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, StripCopies, TileRow};
+use super::transforms::{Grid, Transform, Transforms};
+use super::vector::MAX_LANES;
 use crate::addresses::Pointer;
 use crate::program::{Axis, Contraction};
 use crate::scratch::{ScratchSize, carve};

@@ -1,17 +1,17 @@
-//! The three transforms of F(4×4, 3×3). Each applies a small matrix to the columns of a tile and then to its rows,
-//! with channels in the lanes.
+//! The three transforms of [Winograd's method](super::winograd). Each applies a small matrix to the columns of a tile
+//! and then to its rows, with channels in the lanes.
 //!
 //! The polynomials are evaluated at 0, ±`A`, ±`B` and infinity. Points in pairs let the transforms share most of their
 //! additions. These two are exact in binary and lie on both sides of 1, so their powers differ less than those of the
 //! usual 1 and 2, and less is lost to cancellation.
 
-use crate::gemm::simd::Vector;
+use super::vector::Vector;
 
 const A: f32 = 0.625;
 const B: f32 = 1.5;
 
 /// The arguments of a transform of one tile, each of whose elements is `vectors` contiguous vectors.
-pub(in crate::gemm) struct Transform {
+pub(super) struct Transform {
     pub(super) source: Grid,
     pub(super) target: Grid,
     pub(super) vectors: usize,
@@ -28,10 +28,10 @@ pub(super) struct Grid {
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::gemm) struct Transforms {
-    pub(in crate::gemm) input: unsafe fn(&Transform),
-    pub(in crate::gemm) weights: unsafe fn(&Transform),
-    pub(in crate::gemm) output: unsafe fn(&Transform),
+pub(super) struct Transforms {
+    pub(super) input: unsafe fn(&Transform),
+    pub(super) weights: unsafe fn(&Transform),
+    pub(super) output: unsafe fn(&Transform),
 }
 
 /// `x * factor + y`.
@@ -47,7 +47,7 @@ macro_rules! transform {
         /// # Safety
         /// The CPU has the instruction set, and all that `tile` describes is in bounds.
         #[inline(always)]
-        pub(in crate::gemm) unsafe fn $name<V: Vector<Scalar = f32>>(tile: &Transform) {
+        pub(super) unsafe fn $name<V: Vector<Scalar = f32>>(tile: &Transform) {
             #[inline(always)]
             unsafe fn line<V: Vector<Scalar = f32>>($line: [V; $from]) -> [V; $to] {
                 // SAFETY: the caller vouches for the instruction set.
