@@ -98,3 +98,16 @@ fn winograd_is_close_and_is_not_used_where_sums_must_be_plain() {
     assert_eq!(difference(&results("highest", OptPreset::FastRuntime), &exact, 0.0), None);
     assert_eq!(difference(&results("default", OptPreset::FastCompile), &exact, 0.0), None);
 }
+
+#[test]
+fn images_with_their_features_outside_are_transposed_for_winograd() {
+    for (labels, dims) in [("bf01_oi01->bf01", "2,32,17,18"), ("f01b_i01o->0bf1", "32,17,18,2")] {
+        let kernel = if labels.contains("oi01") { "48,32,3,3" } else { "32,3,3,48" };
+        let text = format!(
+            "e {{ x = f32[{dims}] parameter(0)  w = f32[{kernel}] parameter(1)
+                  y = convolution(x, w), window={{size=3x3 pad=1_1x0_2}}, dim_labels={labels} }}"
+        );
+        assert_agrees_with_interpreter(&text, &fractions(&text), 128.0);
+        assert!(dumped(&text, "after_canonical.hlo").contains("->b01f"), "{text}");
+    }
+}

@@ -46,6 +46,7 @@ impl Backend for Lowerer<'_> {
             splits_long_reductions: true,
             gemm_sums_any_integer: true,
             gemm_widens_bytes: false,
+            has_winograd: false,
             blocks_attention: false,
             gemm_reads_dynamic_slices: false,
             vectorizes_thin_products: false,

@@ -1,6 +1,7 @@
 //! Rewrites ops into the canonical forms that fusion and `hlo-indexing` expect, and that run fast.
 
 mod contraction;
+mod features_last;
 mod input_dilation;
 mod reduce;
 mod thin_products;
@@ -38,7 +39,11 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
                 options,
             )),
             Op::Convolution(convolution) => {
-                Some(contraction::convolution(convolution, operands, instruction.array(), options))
+                let emit = |convolution: &_, operands: &[_], result: &_| {
+                    contraction::convolution(convolution, operands, result, options)
+                };
+                features_last::transposed(convolution, operands, instruction.array(), options, emit)
+                    .or_else(|| Some(emit(convolution, operands, instruction.array())))
             }
             Op::Reduce { .. } if options.target.splits_long_reductions => None,
             Op::Reduce { dimensions, combiner } => reduce::in_two_stages(operands, dimensions, *combiner),
