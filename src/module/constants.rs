@@ -5,7 +5,7 @@
 //! and the file's memory is given back as they go.
 
 use bytes::Bytes;
-use executable::{BUFFER_ALIGNMENT, BufferError};
+use executable::{BUFFER_ALIGNMENT, BufferBytes, BufferError};
 use hlo_ir::{ArrayShape, Computation, ElementType, Literal, Op};
 
 use crate::Buffer;
@@ -15,14 +15,6 @@ const MIN_FILE_BYTES: usize = 1 << 20;
 
 /// The file's memory is given back in pieces of about this size.
 const PIECE_BYTES: usize = 4 << 20;
-
-struct Aligned(Buffer);
-
-impl AsRef<[u8]> for Aligned {
-    fn as_ref(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
-}
 
 /// Returns `module` with those of its constants that lie in `file` moved to one aligned allocation.
 pub(super) fn move_out(module: hlo_ir::Module, file: Bytes) -> Result<hlo_ir::Module, BufferError> {
@@ -62,7 +54,7 @@ pub(super) fn move_out(module: hlo_ir::Module, file: Bytes) -> Result<hlo_ir::Mo
             }
         }
     }
-    let moved = Bytes::from_owner(Aligned(moved));
+    let moved = Bytes::from_owner(BufferBytes(moved));
     for (_, shape, op) in constants {
         let literal = Literal::from_bytes(&shape, moved.slice(target..target + shape.size_bytes()));
         *op = Op::Constant(Box::new(literal.expect("the slice has the size of the shape")));

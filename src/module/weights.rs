@@ -1,7 +1,7 @@
 //! Arguments that are bound before compiling.
 
 use bytes::Bytes;
-use executable::{BUFFER_ALIGNMENT, Parameters, Wanted};
+use executable::{BUFFER_ALIGNMENT, BufferBytes, Parameters, Wanted};
 use hlo_ir::Literal;
 
 use super::Module;
@@ -52,16 +52,8 @@ pub(super) fn place(
 }
 
 fn literal(weight: Buffer) -> Result<Literal, Error> {
-    struct Owner(Buffer);
-
-    impl AsRef<[u8]> for Owner {
-        fn as_ref(&self) -> &[u8] {
-            self.0.as_bytes()
-        }
-    }
-
     // Otherwise each executable would make an aligned copy of its own when it is loaded.
     let is_aligned = weight.as_bytes().as_ptr().addr().is_multiple_of(BUFFER_ALIGNMENT);
     let (shape, weight) = (weight.shape().clone(), if is_aligned { weight } else { weight.try_clone()? });
-    Ok(Literal::from_bytes(&shape, Bytes::from_owner(Owner(weight))).expect("a buffer has the size of its shape"))
+    Ok(Literal::from_bytes(&shape, Bytes::from_owner(BufferBytes(weight))).expect("a buffer has the size of its shape"))
 }

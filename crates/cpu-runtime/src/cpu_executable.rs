@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use executable::{
-    Argument, BUFFER_ALIGNMENT, Buffer, BufferError, BufferViewMut, CustomCallRegistry, Executable, ExecuteError,
-    ExecuteOptions, Leakable, Platform, Signature, TargetMachineOptions,
+    Argument, BUFFER_ALIGNMENT, Buffer, BufferBytes, BufferError, BufferViewMut, CustomCallRegistry, Executable,
+    ExecuteError, ExecuteOptions, Leakable, Platform, Signature, TargetMachineOptions,
 };
 use hlo_ir::{ArrayShape, ElementType};
 use runtime_core::{BoundThunk, bind_thunks, run_thunks};
@@ -179,17 +179,9 @@ impl fmt::Debug for CpuExecutable {
 
 /// Returns the constant itself if it is aligned, and otherwise an aligned copy.
 fn aligned(constant: Bytes) -> Result<Bytes, BufferError> {
-    struct Owner(Buffer);
-
-    impl AsRef<[u8]> for Owner {
-        fn as_ref(&self) -> &[u8] {
-            self.0.as_bytes()
-        }
-    }
-
     if constant.as_ptr().addr().is_multiple_of(BUFFER_ALIGNMENT) {
         return Ok(constant);
     }
     let copy = Buffer::from_bytes(ArrayShape::new(ElementType::U8, &[constant.len()]), &constant)?;
-    Ok(Bytes::from_owner(Owner(copy)))
+    Ok(Bytes::from_owner(BufferBytes(copy)))
 }

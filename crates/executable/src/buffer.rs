@@ -308,3 +308,12 @@ impl fmt::Debug for Buffer {
         write!(f, "Buffer({})", self.shape)
     }
 }
+
+/// A buffer as the owner of plain bytes, which is how it becomes a constant without a copy.
+pub struct BufferBytes(pub Buffer);
+
+impl AsRef<[u8]> for BufferBytes {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}

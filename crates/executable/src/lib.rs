@@ -27,7 +27,7 @@ mod target;
 mod tracer;
 mod view;
 
-pub use buffer::{Buffer, BufferError, SMALL_BUFFER_BYTES};
+pub use buffer::{Buffer, BufferBytes, BufferError, SMALL_BUFFER_BYTES};
 pub use call::{Call, CallError, CallSite, CustomCall, HandlerError, Operand, Workers};
 pub use collective::{CollectiveError, Communicator, DeviceId, Exchange, Leakable, Pattern, Transfers};
 pub use debug_info::{BufferHome, DebugInfo, InstructionRef, PlannedBuffer, ThunkOrigin, ThunkSummary, TracedProgram};

@@ -13,6 +13,6 @@ mod reads;
 
 pub use combiner::{identity_of, may_be_reordered, simple_combiner};
 pub use cost::op_cost;
-pub use index::{Atom, Index, Variable, VariableSet};
+pub use index::{Atom, Index, Variable, VariableSet, gcd};
 pub use loops::{Loops, Position, linearize};
 pub use reads::{RuntimeStart, interleaves, inverse_gather, is_elementwise, reads, reduced_extents, update_target};

@@ -19,7 +19,7 @@ mod simplify;
 mod summary;
 
 use expand::{collectives, combiners, complex, composite, layouts, rng, sequential};
-use hlo_ir::{Computation, Instruction, Module};
+use hlo_ir::{Computation, Instruction, Module, Precision, PrecisionConfig};
 
 pub use capabilities::Capabilities;
 pub use error::PassError;
@@ -33,6 +33,13 @@ pub struct PassOptions {
     pub target: Capabilities,
     /// Whether a rewrite may change the order of a sum, where a factor is applied, or the sign of a zero.
     pub platform_dependent_math: bool,
+}
+
+impl PassOptions {
+    /// Whether a dot or a convolution may be computed in a way that rounds differently from its plain sum of products.
+    fn may_round_differently(self, precision: &PrecisionConfig) -> bool {
+        self.platform_dependent_math && !precision.operands.contains(&Precision::Highest)
+    }
 }
 
 /// A named rewrite of a whole module.

@@ -45,7 +45,8 @@ fn block_sizes(plan: &Plan, band: &Dims) -> Dims {
     for axis in (0..band.len()).filter(|axis| ![key_axis, plan.query_axis].contains(axis)).chain([plan.query_axis]) {
         let others = block.iter().product::<usize>() / block[axis];
         let most = (BLOCK_SCORES / others).max(if axis == plan.query_axis { MIN_BLOCK_QUERIES } else { 1 });
-        // A last block that would stick out is moved back and repeats some work, which is too much if it is a head.
+        // A last block that would pass the end is moved back, and so repeats some work. Repeating a few queries is cheap.
+        // Repeating a whole head is not, so the blocks of any other axis must divide it evenly.
         block[axis] = match axis == plan.query_axis {
             true => band[axis].div_ceil(band[axis].div_ceil(most)),
             false => (1..=most.min(band[axis])).rfind(|&size| band[axis].is_multiple_of(size)).unwrap_or(1),

@@ -8,6 +8,9 @@
 //! Where math may depend on the platform, two more things are done. The queries are cut into *bands*, each with a loop
 //! of its own that leaves out the keys that a [mask](masks) hides from it. And a softmax divides the results of the
 //! last dot instead of its weights, of which there are many more.
+//!
+//! The *scores* are the first dot's results, and the *weights* are the last dot's large operand. Both have a row for
+//! each *query* and a column for each *key*.
 
 mod chain;
 mod emit;
@@ -15,7 +18,7 @@ mod masks;
 
 use std::ops::Range;
 
-use hlo_ir::{BinaryOp, Computation, InstrId, Module, Op, Precision, UnaryOp};
+use hlo_ir::{BinaryOp, Computation, InstrId, Module, Op, UnaryOp};
 
 use self::chain::Chain;
 use self::masks::Masks;
@@ -85,7 +88,7 @@ fn plan(
     let free_axes = chain.last().axes.iter().flatten().copied().filter(|&axis| !chain.runs_along(values, axis));
     let query_axis = free_axes.max_by_key(|&axis| chain.sizes[axis])?;
 
-    let may_differ = options.platform_dependent_math && !dot.precision.operands.contains(&Precision::Highest);
+    let may_differ = options.may_round_differently(&dot.precision);
     let whole = || vec![Band { queries: 0..chain.sizes[query_axis], keys: 0..chain.sizes[chain.key_axis] }];
     let bands =
         may_differ.then(|| bands(&Masks { computation, chain: &chain, query_axis })).flatten().unwrap_or_else(whole);
@@ -133,7 +136,10 @@ fn softmax_division(computation: &Computation, chain: &Chain) -> Option<usize> {
     // JAX takes the maximum with minus infinity once more.
     if is(shift, Op::Binary(BinaryOp::Maximum)).is_some() {
         let pair = [source(operand(shift, 0)?)?, source(operand(shift, 1)?)?];
-        let is_lowest = |link: usize| matches!(op(link), Op::Constant(literal) if literal.shape().rank() == 0 && literal.float(0) == f64::NEG_INFINITY);
+        let is_lowest = |link: usize| match op(link) {
+            Op::Constant(literal) => literal.shape().rank() == 0 && literal.float(0) == f64::NEG_INFINITY,
+            _ => false,
+        };
         shift = pair[1 - pair.into_iter().position(is_lowest)?];
     }
     if chain.links[shift].combiner != Some(BinaryOp::Maximum)

@@ -3,8 +3,9 @@
 //! The transposes are views, so fusion joins them with the padding before the convolution and the ops after it. Between
 //! two such convolutions they cancel, and the images stay in the new layout.
 
-use hlo_ir::{ArrayShape, Convolution, Dims, ElementType, Precision};
+use hlo_ir::{ArrayShape, Convolution, Dims, ElementType};
 
+use super::contraction;
 use crate::PassOptions;
 use crate::node::Node;
 
@@ -14,13 +15,12 @@ const FEATURE_MULTIPLE: usize = 16;
 const MIN_PIXELS: usize = 512;
 const MIN_SIDE: usize = 7;
 
-/// Returns `None` if the convolution should keep its layout. Otherwise `emit` emits it in the new one.
+/// Emits the convolution with its features innermost, or returns `None` if it should keep its layout.
 pub(super) fn transposed<'e>(
     original: &Convolution,
     operands: &[Node<'e>],
     result: &ArrayShape,
     options: PassOptions,
-    emit: impl FnOnce(&Convolution, &[Node<'e>], &ArrayShape) -> Node<'e>,
 ) -> Option<Node<'e>> {
     let (&[input_height, input_width], &[height, width]) = (&original.input_spatial[..], &original.output_spatial[..])
     else {
@@ -31,8 +31,7 @@ pub(super) fn transposed<'e>(
     let dims @ [images, height, width, outputs] = output_order.map(|dim| result.dims()[dim]);
     let inputs = operands[0].dims()[original.input_feature];
     let suits = options.target.has_winograd
-        && options.platform_dependent_math
-        && !original.precision.operands.contains(&Precision::Highest)
+        && options.may_round_differently(&original.precision)
         && operands[0].element_type() == ElementType::F32
         && original.feature_group_count * original.batch_group_count == 1
         && original
@@ -59,5 +58,6 @@ pub(super) fn transposed<'e>(
     };
     let operands = [operands[0].transpose(&input_order), operands[1]];
     let restore = [0, 1, 2, 3].map(|dim| output_order.iter().position(|&old| old == dim).expect("all are listed"));
-    Some(emit(&convolution, &operands, &ArrayShape::new(result.element_type(), &dims)).transpose(&restore))
+    let shape = ArrayShape::new(result.element_type(), &dims);
+    Some(contraction::convolution(&convolution, &operands, &shape, options).transpose(&restore))
 }

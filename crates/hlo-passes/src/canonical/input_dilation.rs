@@ -8,6 +8,7 @@
 //! Neighbouring phases often read the same inputs with neighbouring taps. They form a *run*, which is one convolution
 //! with that many times the output features. So the 256 phases of a 16 by 16 patch are one matrix product.
 
+use hlo_indexing::gcd;
 use hlo_ir::{ArrayShape, Convolution, Dims, Op, PadDim, SliceDim, WindowDim};
 
 use super::contraction;
@@ -44,10 +45,6 @@ struct Split {
     /// The stride and the dilation of each phase's window.
     stride: i64,
     dilation: i64,
-}
-
-fn gcd(a: i64, b: i64) -> i64 {
-    if b == 0 { a } else { gcd(b, a % b) }
 }
 
 fn div_ceil(a: i64, b: i64) -> i64 {

@@ -39,11 +39,8 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
                 options,
             )),
             Op::Convolution(convolution) => {
-                let emit = |convolution: &_, operands: &[_], result: &_| {
-                    contraction::convolution(convolution, operands, result, options)
-                };
-                features_last::transposed(convolution, operands, instruction.array(), options, emit)
-                    .or_else(|| Some(emit(convolution, operands, instruction.array())))
+                features_last::transposed(convolution, operands, instruction.array(), options)
+                    .or_else(|| Some(contraction::convolution(convolution, operands, instruction.array(), options)))
             }
             Op::Reduce { .. } if options.target.splits_long_reductions => None,
             Op::Reduce { dimensions, combiner } => reduce::in_two_stages(operands, dimensions, *combiner),

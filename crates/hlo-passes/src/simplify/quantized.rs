@@ -12,7 +12,7 @@
 //! where the middle two make up the depth. This is a rule of the simplifier so that it comes before hoisting, which
 //! would move the floats out of a loop that decodes.
 
-use hlo_ir::{ArrayShape, BinaryOp, Dims, Dot, ElementType, InstrId, Op, Precision, SliceDim};
+use hlo_ir::{ArrayShape, BinaryOp, Dims, Dot, ElementType, InstrId, Op, SliceDim};
 
 use super::import::Importer;
 use crate::canonical::widens_quantized;
@@ -35,10 +35,6 @@ fn around(dims: &[usize], depth: usize) -> [usize; 3] {
     [dims[..depth].iter().product(), dims[depth], dims[depth + 1..].iter().product()]
 }
 
-fn gcd(a: usize, b: usize) -> usize {
-    if b == 0 { a } else { gcd(b, a % b) }
-}
-
 impl Importer<'_, '_> {
     pub(super) fn as_quantized_product(
         &mut self,
@@ -57,8 +53,7 @@ impl Importer<'_, '_> {
         if unconverted != operands {
             return Some(self.graph.add(op.clone(), &unconverted, shape.clone()));
         }
-        let may_reorder = self.simplifier.options.platform_dependent_math
-            && !dot.precision.operands.contains(&Precision::Highest)
+        let may_reorder = self.simplifier.options.may_round_differently(&dot.precision)
             && matches!(shape.element_type(), ElementType::F32 | ElementType::BF16 | ElementType::F16)
             && dot.lhs_batch.is_empty();
         let (&[lhs_depth], &[rhs_depth], true) = (&dot.lhs_contracting[..], &dot.rhs_contracting[..], may_reorder)
@@ -93,7 +88,7 @@ impl Importer<'_, '_> {
                     let mut sides = [1, 0].into_iter().take(1 + usize::from(commutes));
                     let (side, repeats) = sides.find_map(|side| Some((side, self.repeats(operands[side], after)?)))?;
                     steps.push((op, operands[side]));
-                    block = gcd(block, repeats);
+                    block = hlo_indexing::gcd(block as i64, repeats as i64) as usize;
                     operands[1 - side]
                 }
                 _ => return None,
