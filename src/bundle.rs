@@ -59,7 +59,7 @@ impl Bundle {
         if count > MAX_ENTRIES {
             return Err(Error::invalid(format!("the sizes have more than {MAX_ENTRIES} combinations")).into());
         }
-        let (mut entries, mut seen) = (Vec::new(), HashSet::new());
+        let (mut entries, mut seen, mut constants) = (Vec::new(), HashSet::new(), HashSet::default());
         for mut rest in 0..count {
             let mut combination = Vec::new();
             for &(name, values) in sizes.iter().rev() {
@@ -68,7 +68,9 @@ impl Bundle {
             }
             let values: Vec<_> = combination.iter().map(|size| size.1).collect();
             if seen.insert(values.clone()) {
-                let compiled = compile(entries.len(), module.specialize(&combination)?)?;
+                let mut compiled = compile(entries.len(), module.specialize(&combination)?)?;
+                // Each entry packs the weights for itself.
+                compiled.package.share_constants(&mut constants);
                 entries.push(executable_serde::BundleEntry::new(values, compiled.package));
             }
         }

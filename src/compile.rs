@@ -1,7 +1,7 @@
 //! Compilation, for either platform.
 
 pub use cpu_backend::{CodegenLevel, CompileOptions, OptPreset};
-use executable_serde::{Build, Package, Program};
+use executable_serde::{Build, Input, Package, Program};
 
 use crate::{Bundle, Compiled, Error, Module, Platform, SymbolicModule};
 
@@ -47,7 +47,7 @@ pub fn compile_bundle(
 
 fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Error> {
     let module = module.into_ir();
-    let input = crate::callbacks::with_source_lines(module.clone());
+    let (input, module) = (crate::callbacks::with_source_lines(module.clone()), Input::new(module));
     let made = match options.platform() {
         Platform::Gpu => gpu_backend::compile(input, options).map(|made| made.map_program(Program::Gpu)),
         _ => cpu_backend::compile(input, options).map(|made| made.map_program(Program::Cpu)),

@@ -174,6 +174,7 @@ impl Error {
             CompileError::Target(_) | CompileError::UnknownGpuArch { .. } => ErrorKind::InvalidTarget,
             CompileError::Dump { .. } => ErrorKind::Io,
             CompileError::Signature(_) | CompileError::ElidedConstant { .. } => ErrorKind::InvalidModule,
+            CompileError::Pass(ref error) if error.is_out_of_memory() => ErrorKind::OutOfMemory,
             CompileError::Pass(ref error) if error.is_about_devices() => ErrorKind::InvalidModule,
             _ => ErrorKind::Unsupported,
         };

@@ -5,10 +5,8 @@
 //! and the file's memory is given back as they go.
 
 use bytes::Bytes;
-use executable::{BUFFER_ALIGNMENT, BufferBytes, BufferError};
-use hlo_ir::{ArrayShape, Computation, ElementType, Literal, Op};
-
-use crate::Buffer;
+use executable::{Arena, BufferError};
+use hlo_ir::{Computation, Literal, Op};
 
 /// A smaller file is not worth the trouble.
 const MIN_FILE_BYTES: usize = 1 << 20;
@@ -39,26 +37,21 @@ pub(super) fn move_out(module: hlo_ir::Module, file: Bytes) -> Result<hlo_ir::Mo
     }
     constants.sort_unstable_by_key(|(source, ..)| *source);
 
-    let padded_bytes = |shape: &ArrayShape| shape.size_bytes().next_multiple_of(BUFFER_ALIGNMENT);
-    let mut target = constants.iter().map(|(_, shape, _)| padded_bytes(shape)).sum();
-    let (mut moved, mut file) = (Buffer::zeroed(ArrayShape::new(ElementType::U8, &[target]))?, Vec::from(file));
-    for (source, shape, _) in constants.iter().rev() {
-        target -= padded_bytes(shape);
-        let pieces = moved.as_bytes_mut()[target..][..shape.size_bytes()].chunks_mut(PIECE_BYTES);
-        for (index, piece) in pieces.enumerate().rev() {
-            let start = source + index * PIECE_BYTES;
-            piece.copy_from_slice(&file[start..][..piece.len()]);
-            if file.len() - start >= PIECE_BYTES {
-                file.truncate(start);
-                file.shrink_to_fit();
+    let mut arena = Arena::new(constants.iter().map(|(_, shape, _)| shape.size_bytes()))?;
+    let mut file = Vec::from(file);
+    for (source, shape, op) in constants.into_iter().rev() {
+        let moved = arena.add(shape.size_bytes(), |target| {
+            for (index, piece) in target.chunks_mut(PIECE_BYTES).enumerate().rev() {
+                let start = source + index * PIECE_BYTES;
+                piece.copy_from_slice(&file[start..][..piece.len()]);
+                if file.len() - start >= PIECE_BYTES {
+                    file.truncate(start);
+                    file.shrink_to_fit();
+                }
             }
-        }
-    }
-    let moved = Bytes::from_owner(BufferBytes(moved));
-    for (_, shape, op) in constants {
-        let literal = Literal::from_bytes(&shape, moved.slice(target..target + shape.size_bytes()));
-        *op = Op::Constant(Box::new(literal.expect("the slice has the size of the shape")));
-        target += padded_bytes(&shape);
+        });
+        let literal = Literal::from_bytes(&shape, Bytes::from_owner(moved));
+        *op = Op::Constant(Box::new(literal.expect("the piece has the size of the shape")));
     }
     let computations =
         computations.into_iter().map(|(name, root, instructions)| Computation::new(name, instructions, root));
@@ -67,6 +60,8 @@ pub(super) fn move_out(module: hlo_ir::Module, file: Bytes) -> Result<hlo_ir::Mo
 
 #[cfg(test)]
 mod tests {
+    use executable::BUFFER_ALIGNMENT;
+
     use crate::builder::Builder;
     use crate::{Buffer, Module};
 

@@ -41,7 +41,7 @@ fn stored(program: Program, target: TargetMachineOptions) -> Compiled {
         (executable_serde::Program::Gpu(program), Signature::new(&scalar, &scalar, &[(0, 0)]).unwrap());
     let build = Build { program, signature, target, required_features, settings, compiler };
     let mut bytes = Vec::new();
-    Package::new(hlo_ir::parse_text(NEGATE).unwrap(), build).write(&mut bytes).unwrap();
+    Package::new(executable_serde::Input::new(hlo_ir::parse_text(NEGATE).unwrap()), build).write(&mut bytes).unwrap();
     // SAFETY: it was just written.
     unsafe { Compiled::from_bytes(bytes) }.unwrap()
 }

@@ -64,7 +64,7 @@ impl<'o> Compilation<'o> {
     pub fn plan<B: Backend>(&mut self, mut module: Module, backend: &mut B) -> Result<Planned<B::Work>, CompileError> {
         let pass_options = PassOptions {
             flatten_after_fusion: self.options.flatten_after_fusion(),
-            target: B::capabilities(),
+            target: backend.capabilities(),
             platform_dependent_math: self.options.platform_dependent_math(),
         };
         if !self.options.simplification() {

@@ -27,6 +27,7 @@ pub struct CompileOptions {
     flatten_after_fusion: Option<bool>,
     buffer_reuse: Option<bool>,
     simplification: Option<bool>,
+    weight_packing: Option<bool>,
     platform: Option<Platform>,
     gpu_arch: Option<String>,
     allows_tf32: bool,
@@ -70,6 +71,12 @@ impl CompileOptions {
     /// `opt-barrier` followed it. Lowering and fusion always run.
     pub fn with_simplification(self, enabled: bool) -> Self {
         Self { simplification: Some(enabled), ..self }
+    }
+
+    /// Whether the constant weights of products are stored in the order in which a CPU reads them fastest. The executable
+    /// then has a copy of its own. Turn this off if several executables are to share the memory of the same weights.
+    pub fn with_weight_packing(self, enabled: bool) -> Self {
+        Self { weight_packing: Some(enabled), ..self }
     }
 
     /// The kind of device to compile for. The default is the CPU.
@@ -165,6 +172,11 @@ impl CompileOptions {
         self.simplification.unwrap_or(true)
     }
 
+    #[doc(hidden)]
+    pub fn weight_packing(&self) -> bool {
+        self.weight_packing.unwrap_or(true) && self.platform() == Platform::Cpu
+    }
+
     pub(crate) fn buffer_reuse(&self) -> bool {
         self.buffer_reuse.unwrap_or(true)
     }
@@ -205,6 +217,7 @@ pub fn settings(options: &CompileOptions) -> Vec<(String, String)> {
         flatten_after_fusion: _,
         buffer_reuse: _,
         simplification: _,
+        weight_packing,
         platform: _,
         gpu_arch: _,
         allows_tf32,
@@ -230,6 +243,7 @@ pub fn settings(options: &CompileOptions) -> Vec<(String, String)> {
     if options.platform() == Platform::Gpu {
         settings.extend([("gpu_arch", options.gpu_arch().to_owned()), ("allow_tf32", allows_tf32.to_string())]);
     }
+    settings.extend((*weight_packing == Some(false)).then(|| ("weight_packing", false.to_string())));
     settings.extend(has_separate_kernels.then(|| ("separate_kernels", true.to_string())));
     settings.extend((*overhead > 0).then(|| ("call_overhead_instructions", overhead.to_string())));
     settings.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()

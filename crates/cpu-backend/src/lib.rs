@@ -26,7 +26,7 @@ pub use backend::{
 /// Compiles a module that has passed the verifier. Kernels are compiled on the current rayon pool.
 pub fn compile(module: Module, options: &CompileOptions) -> Result<Compiled<Program>, CompileError> {
     let (mut compilation, target) = (Compilation::begin(&module, options)?, target::Target::new(options.target())?);
-    let mut lowerer = lower::Lowerer::new(kernels::Kernels::new(&target, options));
+    let mut lowerer = lower::Lowerer::new(kernels::Kernels::new(&target, options), target.capabilities(options));
     let Planned { steps, placement, constants } = compilation.plan(module, &mut lowerer)?;
 
     let mut kernels = lowerer.kernels;

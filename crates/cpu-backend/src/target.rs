@@ -1,5 +1,6 @@
 //! The CPU that code is generated for.
 
+use backend::{Capabilities, CompileOptions};
 use executable::{ResolvedTarget, TargetError, TargetMachineOptions};
 
 pub(crate) struct Target {
@@ -13,6 +14,13 @@ impl Target {
     pub(crate) fn new(requested: &TargetMachineOptions) -> Result<Self, TargetError> {
         let ResolvedTarget { named, for_llvm } = ResolvedTarget::new(requested)?;
         Ok(Self { options: for_llvm, named })
+    }
+
+    pub(crate) fn capabilities(&self, options: &CompileOptions) -> Capabilities {
+        // Packing can change the order of a sum, so portable results need the same panels on every target.
+        let is_wide = self.has_mask_registers() && options.platform_dependent_math();
+        let panel_columns = options.weight_packing().then_some(if is_wide { 64 } else { 16 });
+        Capabilities { panel_columns, ..Capabilities::default() }
     }
 
     fn has(&self, feature: &str) -> bool {

@@ -30,6 +30,6 @@ pub use bundle::{Bundle, BundleEntry};
 pub use container::MAGIC;
 pub use diff::differences;
 pub use error::ReadError;
-pub use package::{Build, Package};
+pub use package::{Build, Input, Package};
 pub use profile_source::ProfileSource;
 pub use program::Program;

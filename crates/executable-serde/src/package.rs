@@ -8,6 +8,7 @@ use executable::{DebugInfo, Signature, TargetMachineOptions};
 use fingerprint::{ExecutableFingerprint, HloFingerprint};
 use hlo_ir::{Computation, Module, Op};
 use prost::Message;
+use rustc_hash::FxHashSet;
 
 use crate::container::{self, Blobs, Data};
 use crate::error::{ReadError, malformed};
@@ -18,6 +19,8 @@ use crate::{Program, wire, write};
 
 /// Larger constants are stored only in the program. A profile needs no more than loop bounds and the like.
 const MAX_SOURCE_CONSTANT_BYTES: usize = 64;
+
+const MAX_KEPT_CONSTANTS_BYTES: usize = 1 << 20;
 
 /// What a compiler made, and how.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,8 +42,8 @@ impl Build {
     }
 }
 
-/// A build with the module that it was compiled from. Nothing is hashed or encoded until it is asked for, so that a
-/// program that is only run pays for neither.
+/// A build with the module that it was compiled from. Little is hashed or encoded until it is asked for, so that a
+/// program that is only run does not pay for that.
 #[derive(Clone)]
 pub struct Package {
     build: Build,
@@ -55,9 +58,27 @@ enum Source {
     Read { name: String, instruction_count: usize, fingerprint: HloFingerprint, module_proto: Packed },
 }
 
+/// What a package keeps of the module that it was compiled from.
+pub struct Input {
+    module: Module,
+    fingerprint: OnceLock<HloFingerprint>,
+}
+
+impl Input {
+    /// A compiler may replace large constants by packed ones. So if there are many, they are hashed now and not kept.
+    pub fn new(module: Module) -> Self {
+        let instructions = module.computations().iter().flat_map(Computation::instructions);
+        let constants = instructions.filter(|instruction| matches!(instruction.op, Op::Constant(_)));
+        if constants.map(|constant| constant.array().size_bytes()).sum::<usize>() <= MAX_KEPT_CONSTANTS_BYTES {
+            return Self { module, fingerprint: OnceLock::new() };
+        }
+        Self { fingerprint: fingerprint::of_module(&module).into(), module: without_large_constants(module) }
+    }
+}
+
 impl Package {
-    pub fn new(module: Module, build: Build) -> Self {
-        let source = Source::Compiled { module: Arc::new(module), fingerprint: OnceLock::new() };
+    pub fn new(Input { module, fingerprint }: Input, build: Build) -> Self {
+        let source = Source::Compiled { module: Arc::new(module), fingerprint };
         Self { build, source, origins: None, fingerprint: OnceLock::new() }
     }
 
@@ -153,6 +174,17 @@ impl Package {
             has_deflated_modules,
         };
         message.encode_to_vec()
+    }
+
+    /// Replaces each constant of a CPU program by an equal one in `known`, or else adds it there.
+    pub fn share_constants(&mut self, known: &mut FxHashSet<Bytes>) {
+        let Program::Cpu(program) = &mut self.build.program else { return };
+        for constant in &mut program.constants {
+            match known.get(constant) {
+                Some(equal) => *constant = equal.clone(),
+                None => _ = known.insert(constant.clone()),
+            }
+        }
     }
 
     pub fn format_version(&self) -> u32 {

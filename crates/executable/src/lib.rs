@@ -3,6 +3,7 @@
 
 #![warn(missing_docs)]
 
+mod arena;
 mod buffer;
 mod call;
 mod collective;
@@ -27,6 +28,7 @@ mod target;
 mod tracer;
 mod view;
 
+pub use arena::{Arena, Piece};
 pub use buffer::{Buffer, BufferBytes, BufferError, SMALL_BUFFER_BYTES};
 pub use call::{Call, CallError, CallSite, CustomCall, HandlerError, Operand, Workers};
 pub use collective::{CollectiveError, Communicator, DeviceId, Exchange, Leakable, Pattern, Transfers};

@@ -1,9 +1,10 @@
 //! Aligned, initialized host memory whose allocation may fail.
 
 use std::alloc::{self, Layout};
+use std::ops::Range;
 use std::ptr::NonNull;
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, UncheckedAdvice};
 
 /// The alignment in bytes of the memory that Helio allocates for a [`Buffer`](crate::Buffer).
 pub const BUFFER_ALIGNMENT: usize = 64;
@@ -21,7 +22,7 @@ pub struct Storage {
 
 enum Source {
     Heap(Layout),
-    Mapping { _unmapped_on_drop: MmapMut },
+    Mapping(MmapMut),
 }
 
 // SAFETY: the memory is owned as by a `Box<[u8]>`, and any thread may free it.
@@ -54,13 +55,27 @@ impl Storage {
             let _ = mapping.advise_range(memmap2::Advice::HugePage, offset, huge_bytes);
         }
         let start = NonNull::from(&mut mapping[offset..]).cast();
-        Some(Self { start, source: Source::Mapping { _unmapped_on_drop: mapping } })
+        Some(Self { start, source: Source::Mapping(mapping) })
     }
 
     /// The address of the first byte, which is valid for reads and writes while `self` lives.
     #[inline]
     pub fn start(&self) -> NonNull<u8> {
         self.start
+    }
+
+    /// Gives the whole pages within a range of the bytes back to the system, if the storage is a mapping.
+    ///
+    /// # Safety
+    /// Nothing refers to these bytes, which may become zeros.
+    pub(crate) unsafe fn release(&self, range: Range<usize>) {
+        let Source::Mapping(mapping) = &self.source else { return };
+        let (page_bytes, first) = (rustix::param::page_size(), self.start.addr().get() - mapping.as_ptr().addr());
+        let (start, end) = (range.start.next_multiple_of(page_bytes), range.end - range.end % page_bytes);
+        if start < end {
+            // SAFETY: the caller vouches that the contents are not needed. If the call fails, the pages only stay.
+            let _ = unsafe { mapping.unchecked_advise_range(UncheckedAdvice::DontNeed, first + start, end - start) };
+        }
     }
 }
 

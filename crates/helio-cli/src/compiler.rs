@@ -58,6 +58,9 @@ pub(crate) struct CompilerFlags {
     /// Lets arrays take over the memory of those no longer needed [default: true]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     buffer_reuse: Option<bool>,
+    /// Stores constant weights in the order in which a CPU reads them fastest [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    weight_packing: Option<bool>,
     /// Compiles each instruction as it is written; lowering and fusion still run
     #[arg(long)]
     disable_all_hlo_passes: bool,
@@ -157,6 +160,7 @@ impl CompilerFlags {
             .fold(options, CompileOptions::with_platform_dependent_math);
         options = self.flatten_after_fusion.into_iter().fold(options, CompileOptions::with_flatten_after_fusion);
         options = self.buffer_reuse.into_iter().fold(options, CompileOptions::with_buffer_reuse);
+        options = self.weight_packing.into_iter().fold(options, CompileOptions::with_weight_packing);
         let [triple, cpu, features] = [&self.target_triple, &self.target_cpu, &self.target_features]
             .map(|flag| flag.as_deref().unwrap_or_default());
         options = options.with_target(helio::TargetMachineOptions::new(triple, cpu, features));

@@ -11,6 +11,8 @@ pub struct Capabilities {
     pub gemm_sums_any_integer: bool,
     /// Whether the GEMM widens small integers as it reads them: those of 4 or 8 bits to `f32`, and of 8 bits to `s32`.
     pub gemm_widens_bytes: bool,
+    /// If weights are to be packed ahead of time, the number of columns of `f32` that the GEMM reads side by side.
+    pub panel_columns: Option<usize>,
     /// Whether a large convolution with a 3 by 3 window has a faster method if its features are innermost.
     pub has_winograd: bool,
     /// Whether attention is computed in blocks that fit in the cache. Otherwise all its scores are stored at once.
@@ -35,6 +37,7 @@ impl Default for Capabilities {
             splits_long_reductions: false,
             gemm_sums_any_integer: false,
             gemm_widens_bytes: true,
+            panel_columns: Some(16),
             has_winograd: true,
             blocks_attention: true,
             gemm_reads_dynamic_slices: true,

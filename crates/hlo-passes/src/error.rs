@@ -9,6 +9,8 @@ pub enum PassError {
     Unsupported { instruction: String, what: String },
     #[error(transparent)]
     Devices(#[from] hlo_ir::DeviceError),
+    #[error(transparent)]
+    Memory(#[from] executable::BufferError),
     #[error("inlining the calls of {computation} would give more than {limit} instructions")]
     TooLarge { computation: String, limit: usize },
 }
@@ -18,6 +20,10 @@ impl PassError {
     /// support.
     pub fn is_about_devices(&self) -> bool {
         matches!(self, Self::Devices(_))
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Memory(_))
     }
 
     pub(crate) fn unsupported(instruction: &Instruction, what: impl Into<String>) -> Self {

@@ -14,6 +14,7 @@ mod expand;
 mod fusion;
 mod log;
 mod node;
+mod packing;
 mod prune;
 mod simplify;
 mod summary;
@@ -60,6 +61,7 @@ pub const PIPELINE: &[Pass] = &[
         if combiners::applies(&module) { simplify::run(combiners::run(module)?, options) } else { Ok(module) }
     }),
     ("canonical", |module, options| canonical::run(attention::run(module, options)?, options)),
+    ("packing", packing::run),
     ("fusion", |module, options| Ok(fusion::run(module, options))),
 ];
 

@@ -3,7 +3,7 @@
 use inkwell::types::{BasicTypeEnum, VectorType};
 use inkwell::values::{BasicMetadataValueEnum, BasicValueEnum, InstructionOpcode as Opcode};
 use inkwell::{FloatPredicate, IntPredicate};
-use kernel_ir::{Binary, Cast, Function, Inst, Library, Predicate, Scalar, Type, Unary};
+use kernel_ir::{Binary, Cast, Function, Inst, Library, Memory, Predicate, Scalar, Type, Unary, ValueId};
 
 use crate::translate::{Built, Translator, with_lanes};
 
@@ -20,7 +20,23 @@ macro_rules! on_lanes {
     };
 }
 
+/// Whether an addition is `total + (a + b)` on scalar integers, where `total` is a variable of a loop.
+fn adds_sum_to_local(function: &Function, operands: [ValueId; 2]) -> bool {
+    let [(total, ty), (addend, _)] = operands.map(|operand| &function.body()[operand.index()]);
+    matches!((ty.lanes, ty.scalar), (1, Scalar::I32 | Scalar::I64))
+        && matches!(total, Inst::Load(access) if matches!(access.base.memory, Memory::Local(_)))
+        && matches!(addend, Inst::Binary(Binary::Add, ..))
+}
+
 impl<'c> Translator<'c, '_> {
+    /// The same integer, passed through empty assembly. LLVM's x86 backend would turn `total + (a + b)` into two
+    /// additions to `total`, and so double the time for which one trip of a loop waits for the last.
+    fn fenced(&self, value: BasicValueEnum<'c>) -> Built<'c> {
+        let ty = value.into_int_value().get_type().fn_type(&[value.get_type().into()], false);
+        let fence = self.context.create_inline_asm(ty, String::new(), "=r,0".into(), false, false, None, false);
+        Ok(self.builder.build_indirect_call(ty, fence, &[value.into()], "")?.try_as_basic_value().unwrap_basic())
+    }
+
     pub(crate) fn arithmetic(&self, inst: &Inst, ty: Type, function: &Function) -> Built<'c> {
         let builder = &self.builder;
         match *inst {
@@ -37,6 +53,11 @@ impl<'c> Translator<'c, '_> {
             Inst::Unary(op, operand) => self.unary(op, self.value(operand), ty.scalar),
             Inst::Binary(op, lhs, rhs) if self.divides_in_floats(op, ty, self.value(rhs)) => {
                 self.divide_in_floats(op, [lhs, rhs].map(|operand| self.value(operand)), ty)
+            }
+            Inst::Binary(Binary::Add, total, addend)
+                if !self.is_gpu && adds_sum_to_local(function, [total, addend]) =>
+            {
+                self.binary(Binary::Add, self.value(total), self.fenced(self.value(addend))?, ty.scalar)
             }
             Inst::Binary(op, lhs, rhs) => self.binary(op, self.value(lhs), self.value(rhs), ty.scalar),
             Inst::Library(library, operand) => self.library(library, self.value(operand), ty),

@@ -28,7 +28,7 @@ pub trait Backend {
     type Work;
 
     /// What the passes may leave to this backend.
-    fn capabilities() -> Capabilities;
+    fn capabilities(&self) -> Capabilities;
 
     /// Whether the value of an operand is needed. A fusion that nothing needs is left out.
     fn reads_operand(_: &Module, _: &Computation, _: &Instruction, _operand: usize) -> bool {

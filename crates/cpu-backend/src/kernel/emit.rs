@@ -1,6 +1,7 @@
 //! Emits the loops of a formula. Each value is computed in the outermost loop in which all its variables are defined.
 
 use hlo_indexing::{Variable, VariableSet};
+use hlo_ir::Op;
 use kernel_ir::elemental::register_scalar;
 use kernel_ir::formula::{Expression, Formula, NodeId, NodeValues, Store};
 use kernel_ir::{Binary, Bound, Builder, Element, Pointer, Type, Value};
@@ -19,6 +20,8 @@ pub(super) struct Active<'b> {
     /// The variable's value in the first lane.
     pub(super) value: Value<'b>,
     pub(super) lanes: u32,
+    /// Whether a partial last iteration is emitted separately, so that this loop needs no masks.
+    pub(super) is_whole: bool,
 }
 
 pub(super) struct Emitter<'b, 'f> {
@@ -30,6 +33,8 @@ pub(super) struct Emitter<'b, 'f> {
     /// The loops that are open, outermost first.
     pub(super) active: Vec<Active<'b>>,
     pub(super) values: NodeValues<'b, 'f>,
+    /// Whether the loop that is being emitted runs only where all of the plan's interior tests hold.
+    pub(super) is_interior: bool,
     /// The memory for each of the plan's staged values.
     rows: Vec<Pointer>,
     /// The memory for the columns of each of the plan's row blocks.
@@ -60,6 +65,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
             vectors,
             pointers,
             active: Vec::new(),
+            is_interior: false,
             values: NodeValues::new(builder, formula),
         }
     }
@@ -81,6 +87,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
                 variable,
                 value: if lanes == 1 { step } else { step * i64::from(lanes) },
                 lanes,
+                is_whole: false,
             });
         }
         self.active.extend(steps_outside.into_iter().rev());
@@ -127,10 +134,22 @@ impl<'b, 'f> Emitter<'b, 'f> {
         let Some(&variable) = formula.variables.get(depth) else { return self.prefetch_next_row() };
         let columns = (self.plan.calling == Calling::Epilogue)
             .then(|| [Bound::ColumnBegin, Bound::ColumnEnd].map(|bound| self.builder.bound(bound)));
-        self.repeat(variable, self.plan.lanes_of(variable), columns, Vec::new(), &mut |this, nothing| {
-            this.result_loops(depth + 1);
-            nothing
-        });
+        let emit_loop = |this: &mut Self| {
+            this.repeat(variable, this.plan.lanes_of(variable), columns, Vec::new(), &mut |this, nothing| {
+                this.result_loops(depth + 1);
+                nothing
+            });
+        };
+        let tests = &self.plan.interior_tests;
+        if depth + 1 < formula.variables.len() || tests.is_empty() {
+            return emit_loop(self);
+        }
+        let outcomes = tests.iter().map(|&test| self.values.get(test).register());
+        let is_interior = outcomes.reduce(|all, outcome| all & outcome).expect("there are tests");
+        self.builder.when(!is_interior, || emit_loop(self));
+        self.is_interior = true;
+        self.builder.when(is_interior, || emit_loop(self));
+        self.is_interior = false;
     }
 
     fn accumulate(&mut self) {
@@ -156,21 +175,28 @@ impl<'b, 'f> Emitter<'b, 'f> {
     ) -> Vec<Value<'b>> {
         let builder = self.builder;
         let runs_once = variable.extent <= lanes.into();
-        let [begin, end] = range.filter(|_| !runs_once).unwrap_or([builder.index(0), builder.index(variable.extent)]);
+        let tail = variable.extent % i64::from(lanes);
+        let is_whole = tail > 0 && range.is_none() && !runs_once && self.plan.peeled_loops.contains(variable);
+        let whole_range = [0, if is_whole { variable.extent - tail } else { variable.extent }];
+        let [begin, end] = range.filter(|_| !runs_once).unwrap_or(whole_range.map(|bound| builder.index(bound)));
         let mut state = [carried, vec![begin]].concat();
         if !runs_once {
             state = builder.begin_loop(&state);
         }
         let value = state.pop().expect("the counter is there");
-        self.active.push(Active { variable, value, lanes });
-        let results = body(self, state);
-        self.active.pop();
+        let mut step = |this: &mut Self, value, is_whole, state| {
+            this.active.push(Active { variable, value, lanes, is_whole });
+            let results = body(this, state);
+            this.active.pop();
+            this.values.forget(variable);
+            results
+        };
+        let results = step(self, value, is_whole, state);
         if !runs_once {
             let next = value + i64::from(lanes);
             builder.repeat_while(next.lt(end), &[&results[..], &[next]].concat());
         }
-        self.values.forget(variable);
-        results
+        if is_whole { step(self, end, false, results) } else { results }
     }
 
     fn bound_variables(&self) -> VariableSet {
@@ -217,6 +243,11 @@ impl<'b, 'f> Emitter<'b, 'f> {
             Expression::Index(index) => Element::from_register(element_type, self.index_as(index, element_type)),
             Expression::InRange { index, size } => Element::from_register(element_type, self.in_range(index, *size)),
             Expression::Load { argument, index } => self.load(*argument, index, element_type),
+            Expression::Apply { op: Op::Select, operands }
+                if self.is_interior && self.plan.interior_tests.contains(&operands[0]) =>
+            {
+                self.values.get(operands[1])
+            }
             Expression::Apply { op, operands } => self.values.apply(id, op, operands),
             Expression::Reduced { reduction, .. } => {
                 self.reduce(*reduction, node.variables);

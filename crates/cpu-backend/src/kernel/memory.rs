@@ -39,11 +39,11 @@ pub(super) fn repeats_along(index: &Index, variable: Variable) -> Option<i64> {
     }
 }
 
-/// Whether each vector of a contiguous access lies wholly inside or wholly outside an argument of `extent` elements,
-/// as it does when an image with many channels is padded.
-fn is_in_whole_vectors(index: &Index, vector: Active<'_>, extent: i64) -> bool {
-    let others = index.terms().iter().filter(|(atom, _)| *atom != Atom::Variable(vector.variable));
-    others.map(|term| term.1).chain([index.constant(), extent]).all(|step| step % i64::from(vector.lanes) == 0)
+/// Whether each run of `length` elements of a contiguous access along `variable` lies wholly inside or wholly outside an
+/// argument of `extent` elements, as it does when an image with many channels is padded.
+fn is_in_whole_runs(index: &Index, variable: Variable, length: i64, extent: i64) -> bool {
+    let others = index.terms().iter().filter(|(atom, _)| *atom != Atom::Variable(variable));
+    others.map(|term| term.1).chain([index.constant(), extent]).all(|step| step % length == 0)
 }
 
 /// The narrowest integer type whose lanes can hold both `index` and `limit`.
@@ -117,8 +117,8 @@ impl<'b> Emitter<'b, '_> {
     }
 
     /// The mask of the lanes that lie within a loop's extent, or `None` if the extent is a multiple of the lanes.
-    pub(super) fn tail_mask(&self, Active { variable, value, lanes }: Active<'b>) -> Option<Mask<'b>> {
-        if variable.extent % i64::from(lanes) == 0 {
+    pub(super) fn tail_mask(&self, Active { variable, value, lanes, is_whole }: Active<'b>) -> Option<Mask<'b>> {
+        if is_whole || variable.extent % i64::from(lanes) == 0 {
             return None;
         }
         let mut remaining = self.builder.index(variable.extent) - value;
@@ -164,8 +164,19 @@ impl<'b> Emitter<'b, '_> {
             _ if let Some((local, first)) = self.place_in_block(vector, argument, index) => {
                 self.builder.load(ty, local, first, None)
             }
-            Some(1) if index.is_within(extent) => self.load_masked(ty, pointer, self.index(index, None), tail),
-            Some(1) if tail.is_none() && is_in_whole_vectors(index, vector, extent) => {
+            Some(1) if index.is_within(extent) || self.is_interior => {
+                let first = self.index(index, None);
+                self.next_panel(index, vector.variable)
+                    .inspect(|&ahead| self.builder.prefetch(scalar, pointer, first + ahead));
+                self.load_masked(ty, pointer, first, tail)
+            }
+            // The test of a whole row can be hoisted out of the loop along it.
+            Some(1) if is_in_whole_runs(index, vector.variable, vector.variable.extent, extent) => {
+                let row = self.index(&(index.clone() + Index::from(vector.variable) * -1), None);
+                let first = row.compare(Predicate::LtUnsigned, extent).select(row, 0) + vector.value;
+                self.load_masked(ty, pointer, first, tail)
+            }
+            Some(1) if tail.is_none() && is_in_whole_runs(index, vector.variable, vector.lanes.into(), extent) => {
                 let first = self.index(index, None);
                 self.builder.load(ty, pointer, first.compare(Predicate::LtUnsigned, extent).select(first, 0), None)
             }
@@ -194,6 +205,15 @@ impl<'b> Emitter<'b, '_> {
         let loops = if is_across_results { index.variables() } else { VariableSet::of(&[vector.variable]) };
         let is_split = self.plan.split_loops.intersects(loops);
         Element::from_stored(element_type, if is_split { word_halves::split(loaded, self.vectors) } else { loaded })
+    }
+
+    /// If a load runs down a panel of packed weights, returns the distance to the same line of the next panel. The CPU
+    /// would not prefetch that far by itself, since there is so much arithmetic for each line.
+    fn next_panel(&self, index: &Index, vector: Variable) -> Option<i64> {
+        let [.., panel, column] = self.formula.variables[..] else { return None };
+        let is_in_reduction = !index.variables().without(VariableSet::of(&self.formula.variables)).is_empty();
+        Some(index.coefficient(panel))
+            .filter(|&stride| self.plan.unpacks_fields && column == vector && is_in_reduction && stride > 0)
     }
 
     /// Loads a range of consecutive elements that covers every lane, masking any that lie outside the argument, and

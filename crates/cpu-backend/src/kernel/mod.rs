@@ -4,6 +4,7 @@
 //! [`reduce`] for reductions and [`memory`] for loads and stores.
 
 mod emit;
+mod interior;
 mod memory;
 mod plan;
 mod reduce;

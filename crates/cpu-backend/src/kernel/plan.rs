@@ -19,12 +19,12 @@
 use cpu_runtime::program::EPILOGUE_COLUMN_MULTIPLE;
 use hlo_indexing::{Index, Variable, VariableSet, op_cost};
 use hlo_ir::{BinaryOp, ElementType, Op};
-use kernel_ir::formula::{Combiner, Expression, Formula, Node, Reduction, Store};
+use kernel_ir::formula::{Combiner, Expression, Formula, Node, NodeId, Reduction, Store};
 
 use super::memory::{MAX_SHUFFLED_STRIDE, repeats_along};
 use super::short_rows::{self, RowBlock};
 use super::staging::{self, Staged};
-use super::{Calling, Vectors, word_halves};
+use super::{Calling, Vectors, interior, word_halves};
 
 /// Candidates are priced for this many lanes on every target, so that all targets choose alike and sum in the same
 /// order.
@@ -45,6 +45,11 @@ const ENOUGH_ITEMS: i64 = 64;
 /// Processing two vectors in each iteration doubles the code, so only kernels with this much work do so.
 const MIN_INTERLEAVED_STEP_COST: usize = 40;
 const MIN_INTERLEAVED_ELEMENTS: i64 = 1 << 21;
+/// Masking every iteration makes a softmax a third slower without mask registers.
+const MIN_PEELED_EXTENT: i64 = 128;
+const MIN_PEELED_TRIPS: f64 = 400_000.0;
+/// A second version of a loop doubles its compile time, which a shorter kernel would not repay.
+const MIN_VERSIONED_COST: f64 = 50_000.0;
 /// A kernel this small uses vectors of exactly its length instead of masks. The CPU can then forward its stores to the
 /// next kernel's loads.
 const TINY_ELEMENTS: i64 = 64;
@@ -66,6 +71,12 @@ pub(crate) struct LoopPlan {
     pub(super) row_blocks: Vec<RowBlock>,
     /// The loops of reductions whose lanes are in the order of [`word_halves::split`].
     pub(super) split_loops: VariableSet,
+    /// The vectorized loops whose partial last iteration is emitted separately.
+    pub(super) peeled_loops: VariableSet,
+    /// Whether the kernel sums products with fields that it shifts out of words.
+    pub(super) unpacks_fields: bool,
+    /// The [conditions](interior) under which the innermost loop has a version without tests.
+    pub(super) interior_tests: Vec<NodeId>,
     /// How many of the outermost loops are flattened into work items.
     pub(super) parallel_loops: usize,
     pub(crate) items: u64,
@@ -121,7 +132,20 @@ impl LoopPlan {
             (agree && !stages(reduced) && word_halves::suit(formula, lanes, reduced, vectors)).then_some(reduced)
         };
         let split_loops: Vec<_> = formula.reductions.iter().enumerate().filter_map(split_loop).collect();
+        // Only the passes over rows are peeled. Any other loop has too much inside it, or is limited by memory.
+        let of_reductions = reduction_vectors.iter().flatten();
+        let loops = of_reductions.clone().chain(vector.iter().filter(|_| !staged.is_empty()));
+        let peeled: Vec<_> = loops.map(|own| own.variable).filter(|&own| model.is_peeled(own, vectors)).collect();
         let mut plan = Self {
+            peeled_loops: VariableSet::of(&peeled),
+            interior_tests: match vectors.interleaves
+                && cost >= MIN_VERSIONED_COST
+                && choice == formula.variables.last().copied()
+            {
+                true => interior::tests(formula),
+                false => Vec::new(),
+            },
+            unpacks_fields: formula.nodes.iter().any(|node| is_field_as_float(formula, node)),
             calling,
             vector,
             reduction_vectors,
@@ -180,6 +204,12 @@ impl LoopPlan {
         self.items = items as u64;
         self.grain = ((MIN_TASK_COST * items as f64 / self.cost).ceil() as u64).clamp(1, (self.items / 2).max(1));
     }
+}
+
+fn is_field_as_float(formula: &Formula, node: &Node) -> bool {
+    let Expression::Apply { op: Op::Convert, operands } = &node.expression else { return false };
+    let Expression::Apply { op: Op::Binary(op), .. } = &formula[operands[0]].expression else { return false };
+    node.element_type.is_float() && matches!(op, BinaryOp::ShiftRightArithmetic | BinaryOp::ShiftRightLogical)
 }
 
 /// The cheapest loop to vectorize, or `None` if scalar code is cheaper. A tie goes to the earliest candidate.
@@ -349,6 +379,13 @@ impl<'f> CostModel<'f> {
         (vectors.register_bits / if step_cost == 0 { 32 } else { bits }, step_cost)
     }
 
+    /// Whether a loop runs so long that it is worth the code of a separate last iteration.
+    fn is_peeled(&self, variable: Variable, vectors: Vectors) -> bool {
+        let trips = self.trips[usize::from(variable.id)];
+        let is_long = variable.extent >= MIN_PEELED_EXTENT && trips >= MIN_PEELED_TRIPS;
+        vectors.interleaves && !vectors.is_portable && is_long && variable.extent % NOMINAL_LANES != 0
+    }
+
     fn result_lanes(&self, variable: Variable, vectors: Vectors) -> u32 {
         let (lanes, step_cost) = self.register_lanes(variable, vectors);
         let elements = self.formula.variables.iter().map(|variable| variable.extent).product::<i64>();
@@ -384,6 +421,9 @@ impl<'f> CostModel<'f> {
             && variable.extent >= 32 * i64::from(lanes)
             && word_halves::reads_mostly_bf16(self.formula, variable, variable);
         let most = if needs_four { 4 } else { 1 + u32::from(is_long) };
+        if self.is_peeled(variable, vectors) {
+            return lanes.min(32) * 2;
+        }
         fitted(variable, lanes.min(32), registers_for(step_cost).min(most))
     }
 }

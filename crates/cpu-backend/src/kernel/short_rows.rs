@@ -182,7 +182,7 @@ fn columns_by_quads<'b>(row_length: i64, load_quad: impl Fn(i64) -> Value<'b>) -
 impl<'b> Emitter<'b, '_> {
     /// Emits the number of lanes that lie past the last row, which is zero except in the vector loop's last iteration.
     /// Returns `None` if the rows fill whole vectors.
-    fn missing_rows(&self, Active { variable, value, lanes }: Active<'b>) -> Option<Value<'b>> {
+    fn missing_rows(&self, Active { variable, value, lanes, .. }: Active<'b>) -> Option<Value<'b>> {
         let is_ragged = variable.extent % i64::from(lanes) != 0;
         is_ragged.then(|| (value + (i64::from(lanes) - variable.extent)).binary(Binary::Max, 0))
     }

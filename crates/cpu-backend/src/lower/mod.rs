@@ -29,6 +29,7 @@ pub(crate) enum Work {
 
 pub(crate) struct Lowerer {
     pub(crate) kernels: Kernels,
+    capabilities: Capabilities,
     /// A fusion in a computation that is inlined many times is turned into formulas once.
     templates: FxHashMap<ComputationId, Vec<Template<FormulaId>>>,
     /// The GEMMs that will be emitted with an epilogue, keyed by the fusion that is to be the epilogue.
@@ -38,8 +39,8 @@ pub(crate) struct Lowerer {
 impl Backend for Lowerer {
     type Work = Work;
 
-    fn capabilities() -> Capabilities {
-        Capabilities::default()
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities
     }
 
     fn reads_operand(module: &Module, computation: &Computation, instruction: &Instruction, operand: usize) -> bool {
@@ -57,8 +58,8 @@ impl Backend for Lowerer {
 }
 
 impl Lowerer {
-    pub(crate) fn new(kernels: Kernels) -> Self {
-        Self { kernels, templates: FxHashMap::default(), waiting_gemms: FxHashMap::default() }
+    pub(crate) fn new(kernels: Kernels, capabilities: Capabilities) -> Self {
+        Self { kernels, capabilities, templates: FxHashMap::default(), waiting_gemms: FxHashMap::default() }
     }
 
     fn fusion(&mut self, site: &mut Site<'_, Work>, calls: ComputationId) -> Result<(), CompileError> {

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::epilogue::Epilogue;
-use super::plan::{GemmPlan, MAX_VECTOR_COLUMNS, Method};
+use super::plan::{GemmPlan, INTERLEAVED_LINES, MAX_STORED_PANEL_COLUMNS, MAX_VECTOR_COLUMNS, Method};
 use super::prefetch_queue::PrefetchQueue;
 use super::tile::MAX_TILE_ROWS;
 use super::tiling::Tiling;
@@ -100,7 +100,8 @@ impl<'a> Job<'a> {
         self.plan.batches * self.plan.segments * self.rows.parts * self.columns.parts
     }
 
-    /// Decodes the number of a task. The columns vary fastest, then the rows, the segment and the batch.
+    /// Decodes the number of a task. The columns vary fastest, then the rows, the segment and the batch. An
+    /// interleaved batch varies fastest of all.
     pub(super) fn task(&self, mut index: usize) -> Task {
         let plan = self.plan;
         let mut digit = |base: usize| {
@@ -108,8 +109,9 @@ impl<'a> Job<'a> {
             (index, digit) = if base == 1 { (index, 0) } else { (index / base, index % base) };
             digit
         };
+        let interleaved_batch = digit(if plan.is_interleaved { plan.batches } else { 1 });
         let (columns, rows, segment) = (digit(self.columns.parts), digit(self.rows.parts), digit(plan.segments));
-        let batch = index;
+        let batch = interleaved_batch + index;
         Task {
             batch,
             rows: self.rows.part(rows),
@@ -199,8 +201,12 @@ impl<'a> Job<'a> {
 /// Splits the rows and the columns, first so that a task fits in the cache, and then so that every thread has work.
 fn partition(plan: &GemmPlan, tiling: &Tiling, threads: usize) -> (Partition, Partition) {
     let (column_unit, max_columns) = match plan.method {
-        Method::Tiles => (tiling.panel_columns.max(EPILOGUE_COLUMN_MULTIPLE), tiling.block_columns),
-        Method::SumScaledRows => (4 * EPILOGUE_COLUMN_MULTIPLE, MAX_VECTOR_COLUMNS),
+        Method::Tiles => {
+            let stored = plan.rhs.stored_panel_columns().unwrap_or(EPILOGUE_COLUMN_MULTIPLE);
+            (tiling.panel_columns.max(stored.min(tiling.block_columns)), tiling.block_columns)
+        }
+        Method::SumScaledRows => (MAX_STORED_PANEL_COLUMNS, MAX_VECTOR_COLUMNS),
+        Method::DotColumns if plan.is_interleaved => (EPILOGUE_COLUMN_MULTIPLE, INTERLEAVED_LINES),
         Method::DotColumns => (EPILOGUE_COLUMN_MULTIPLE, MAX_VECTOR_COLUMNS),
     };
     let mut columns = Partition::new(plan.columns, column_unit, max_columns);
@@ -216,8 +222,8 @@ fn partition(plan: &GemmPlan, tiling: &Tiling, threads: usize) -> (Partition, Pa
             rows.refine(others, threads, tasks.div_ceil(columns.parts), plan.rows / MIN_TASK_ROWS);
         }
         // Splitting the columns shortens the contiguous pieces that `SumScaledRows` reads, which slows it down. So that
-        // method gets only one task for each thread.
-        let column_tasks = if plan.method == Method::SumScaledRows { threads } else { tasks };
+        // method gets only one task for each thread, unless it reads panels.
+        let column_tasks = if plan.method == Method::SumScaledRows && plan.rhs.is_matrix() { threads } else { tasks };
         let min_columns = tiling.min_task_columns.min(plan.rows / rows.parts).max(1);
         columns.refine(others * rows.parts, threads, column_tasks, plan.columns.div_ceil(min_columns));
         let count = others * rows.parts * columns.parts;

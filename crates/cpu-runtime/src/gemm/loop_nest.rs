@@ -51,6 +51,11 @@ impl LoopNest {
         self.inner.stride
     }
 
+    /// The number of positions in a run.
+    pub(super) fn run_length(&self) -> usize {
+        self.inner.size
+    }
+
     pub(super) fn is_one_run(&self) -> bool {
         self.outer.is_empty()
     }

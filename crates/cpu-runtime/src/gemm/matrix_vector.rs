@@ -17,6 +17,10 @@ const PREFETCH_LEAD_BYTES: usize = 2048;
 /// [`PREFETCH_LEAD_BYTES`], and also works if the lines are not adjacent.
 const SHORT_LINES_AHEAD: usize = 32;
 
+/// The sums of exactly this many columns, as a wide panel or an attention's head has, stay in registers.
+const WIDE_COLUMNS: usize = 64;
+const MAX_SUMS: usize = 16;
+
 /// A dot product has this many bytes of partial sums on every instruction set, so that all add in the same order.
 const PARTIAL_SUM_BYTES: usize = 64;
 const MAX_PARTIAL_VECTORS: usize = 4;
@@ -116,37 +120,45 @@ pub(super) unsafe fn sum_scaled_rows<V: Vector + Load<E>, E: Pod>(product: &Matr
     /// Keeps the sums of a narrow matrix in registers. In memory, each addition would wait for the previous row's
     /// store, which takes longer than loading a row of a few vectors.
     #[inline(always)]
-    unsafe fn add_in_registers<V: Vector + Load<E>, E: Pod, const VECTORS: usize>(product: &MatrixVector) {
+    unsafe fn add_in_registers<V: Vector + Load<E>, E: Pod>(product: &MatrixVector, vectors: usize, is_whole: bool) {
         let &MatrixVector { vector, matrix, stride, depth, columns, output } = product;
         // SAFETY: the caller's promises are the same.
         unsafe {
-            let mut sums = [V::zero(); VECTORS];
+            let mut sums = [V::zero(); MAX_SUMS];
             for row in 0..depth {
                 let (from, factor) =
                     (matrix.add(row * stride).cast::<E>(), V::splat(*vector.cast::<V::Scalar>().add(row)));
-                for (index, sum) in sums.iter_mut().enumerate() {
+                for (index, sum) in sums[..vectors].iter_mut().enumerate() {
                     let from = from.add(index * V::LANES);
-                    prefetch(from.wrapping_byte_add(SHORT_LINES_AHEAD * stride).cast());
-                    let elements = match index + 1 < VECTORS {
+                    if (index * V::LANES * size_of::<E>()).is_multiple_of(CACHE_LINE_BYTES) {
+                        prefetch(from.wrapping_byte_add(SHORT_LINES_AHEAD * stride).cast());
+                    }
+                    let elements = match is_whole || index + 1 < vectors {
                         true => <V as Load<E>>::load(from),
                         false => <V as Load<E>>::load_first(from, columns - index * V::LANES),
                     };
                     *sum = elements.mul_add(factor, *sum);
                 }
             }
-            output.cast::<[V; VECTORS]>().write_unaligned(sums);
+            for (index, sum) in sums[..vectors].iter().enumerate() {
+                output.cast::<V>().add(index).write_unaligned(*sum);
+            }
         }
     }
 
     // SAFETY: the caller's promises are the same.
     unsafe {
         match product.columns.div_ceil(V::LANES) {
-            // Quantized matrices are seldom so narrow.
-            _ if !V::IS_UNROLLED || size_of::<E>() == 1 => {}
-            1 => return add_in_registers::<V, E, 1>(product),
-            2 => return add_in_registers::<V, E, 2>(product),
-            3 => return add_in_registers::<V, E, 3>(product),
-            4 => return add_in_registers::<V, E, 4>(product),
+            _ if !V::IS_UNROLLED => {}
+            _ if product.columns == WIDE_COLUMNS && size_of::<V::Scalar>() == 4 => {
+                return add_in_registers::<V, E>(product, WIDE_COLUMNS / V::LANES, true);
+            }
+            // Quantized matrices are seldom narrower.
+            _ if size_of::<E>() == 1 => {}
+            1 => return add_in_registers::<V, E>(product, 1, false),
+            2 => return add_in_registers::<V, E>(product, 2, false),
+            3 => return add_in_registers::<V, E>(product, 3, false),
+            4 => return add_in_registers::<V, E>(product, 4, false),
             _ => {}
         }
         let groups = if V::IS_UNROLLED { product.depth / LINES_AT_ONCE } else { 0 };

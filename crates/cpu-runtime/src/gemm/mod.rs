@@ -24,7 +24,7 @@
 //! | One thread's loops | [`tiled`], [`vector_tasks`], [`winograd`] |
 //! | One execution's state | [`job`], [`epilogue`], [`panels`], [`rows`], [`prefetch_queue`], [`start_index`] |
 //! | Choices made at load time | [`plan`], [`tiling`] |
-//! | The kernels of each instruction set | [`simd`], [`pairs`], [`kernels`] |
+//! | The kernels of each instruction set | [`simd`], [`words`], [`kernels`] |
 //! | Kernels for any vector | [`tile`], [`pack`], [`matrix_vector`], [`transforms`] |
 //! | Foundations | [`vector`], [`loop_nest`] |
 //!
@@ -60,7 +60,6 @@ mod kernels;
 mod loop_nest;
 mod matrix_vector;
 mod pack;
-mod pairs;
 mod panels;
 mod plan;
 mod prefetch_queue;
@@ -76,6 +75,7 @@ mod transforms;
 mod vector;
 mod vector_tasks;
 mod winograd;
+mod words;
 
 use std::ops::Range;
 

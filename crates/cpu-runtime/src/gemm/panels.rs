@@ -11,6 +11,9 @@
 //! plain copy, the microkernel copies those strips itself. Otherwise the microkernel prefetches them, and
 //! [`Panels::after_tiles`] converts or transposes them while they are in cache.
 //!
+//! Weights that the compiler has packed are stored in panels already. They are only prefetched, and are read in place if
+//! they have the output's type and the microkernel's width.
+//!
 //! For each block, call [`Panels::begin`]; then [`Panels::plan_lookahead`], the microkernel and [`Panels::after_tiles`]
 //! for each row of tiles; and last [`Panels::end`].
 
@@ -21,18 +24,18 @@ use smallvec::SmallVec;
 
 use super::loop_nest::Run;
 use super::pack::Pack;
-use super::pairs::{Join, MinExponent};
 use super::plan::GemmPlan;
-use super::prefetch_queue::PrefetchQueue;
+use super::prefetch_queue::{PanelPrefetches, PrefetchQueue};
 use super::tile::{STRIP_BYTES, STRIPS_AHEAD, StripCopies, prefetch_strip};
 use super::tiling::{RhsPacking, Tiling};
+use super::words::{Join, MinExponent};
 use crate::scratch::{carve, carved_bytes};
 
 /// A block that was not prefetched is packed in slices of this depth, each across all panels. That reads memory in
 /// whole rows, which is faster than going down one panel at a time.
 const COLD_SLICE_DEPTH: usize = 16;
 
-/// For [pairs](super::pairs), lines are first packed in 32 bits and then joined. Doing so for this much depth at a time
+/// For [words](super::words), lines are first packed in 32 bits and then joined. Doing so for this much depth at a time
 /// keeps the intermediate copy in the first-level cache.
 const UNJOINED_DEPTH: usize = 32;
 
@@ -49,7 +52,7 @@ struct PackedBlock {
     start: *mut u8,
     /// The block that the buffer holds, so that a task which needs the same block does not pack it again.
     holds: Option<Block>,
-    /// The smallest exponent in the block, if the block is packed as pairs.
+    /// The smallest exponent in the block, if the block is packed as words.
     min_exponent: MinExponent,
 }
 
@@ -74,11 +77,15 @@ pub(super) struct Panels<'a> {
     tiling: &'a Tiling,
     current: PackedBlock,
     next: PackedBlock,
-    /// Scratch for lines that have been packed in 32 bits but not yet joined into pairs.
+    /// Scratch for lines that have been packed in 32 bits but not yet joined into words.
     unjoined: *mut u8,
     /// The microkernel reads the current block's columns before this one in place, and the others from the packed copy.
     first_packed_column: usize,
+    /// The distance between two panels that are read in place.
+    source_panel_stride: usize,
     lookahead: Option<Lookahead>,
+    /// This takes the place of `lookahead` if the operand is stored in panels.
+    stored_panels: Option<PanelPrefetches>,
     /// The ranges of columns and depth that the running row of tiles prefetches, and that `after_tiles` will pack.
     prefetched: SmallVec<[[Range<usize>; 2]; 8]>,
     lane_runs: &'a mut [Run],
@@ -91,7 +98,7 @@ impl<'a> Panels<'a> {
     }
 
     fn unjoined_bytes(plan: &GemmPlan, tiling: &Tiling) -> usize {
-        tiling.pairs.map_or(0, |_| UNJOINED_DEPTH * tiling.panel_columns * plan.element_bytes)
+        tiling.words.map_or(0, |_| UNJOINED_DEPTH * tiling.panel_columns * plan.element_bytes)
     }
 
     pub(super) fn scratch_bytes(plan: &GemmPlan, tiling: &Tiling) -> usize {
@@ -117,7 +124,9 @@ impl<'a> Panels<'a> {
             next,
             unjoined: carve::<u8>(scratch, Self::unjoined_bytes(plan, tiling)).as_mut_ptr(),
             first_packed_column: 0,
+            source_panel_stride: plan.rhs.outer.offset(tiling.panel_columns),
             lookahead: None,
+            stored_panels: None,
             prefetched: SmallVec::new(),
             lane_runs,
             line_runs,
@@ -142,6 +151,15 @@ impl<'a> Panels<'a> {
         }
         let next_block =
             next_block.filter(|next_block| next_block != block && self.next.holds.as_ref() != Some(next_block));
+        if let Some(width) = self.plan.rhs.stored_panel_columns() {
+            self.stored_panels = next_block.map(|block| {
+                let first = self.source(&block, [block.columns.start, block.depth.start]);
+                let panels = block.columns.len().div_ceil(width);
+                let sizes = [block.depth.len() * self.plan.rhs.depth.step(), self.plan.rhs.outer.offset(width)];
+                PanelPrefetches::new(first.addr(), panels, sizes, tile_rows)
+            });
+            return;
+        }
         if next_block.is_some() {
             self.next.min_exponent = MinExponent::NONE;
         }
@@ -159,8 +177,10 @@ impl<'a> Panels<'a> {
 
     fn pack_current(&mut self, block: &Block) {
         let (rhs, columns) = (&self.plan.rhs, self.first_packed_column..block.columns.end);
-        let is_sliced =
-            self.tiling.prefetches_rhs && rhs.is_contiguous(&rhs.outer) && columns.len() > self.tiling.panel_columns;
+        let is_sliced = self.tiling.prefetches_rhs
+            && rhs.is_matrix()
+            && rhs.is_contiguous(&rhs.outer)
+            && columns.len() > self.tiling.panel_columns;
         let slice_depth = if is_sliced { COLD_SLICE_DEPTH } else { block.depth.len() };
         let mut start = block.depth.start;
         self.current.min_exponent = MinExponent::NONE;
@@ -185,7 +205,7 @@ impl<'a> Panels<'a> {
     /// Strips are packed in multiples of this count. If the columns run across the strips, it is a whole vector of
     /// them. If the depth does, it is one step of the microkernel.
     fn strip_multiple(&self) -> usize {
-        self.orient([self.plan.kernels.lanes, 1 + usize::from(self.tiling.pairs.is_some())])[1]
+        self.orient([self.plan.kernels.lanes, self.tiling.words.map_or(1, |words| words.depth)])[1]
     }
 
     fn line_bytes(&self) -> usize {
@@ -194,7 +214,7 @@ impl<'a> Panels<'a> {
 
     /// The address of an element in the operand.
     fn source(&self, block: &Block, [column, depth]: [usize; 2]) -> *const u8 {
-        block.source.wrapping_add(column * self.plan.rhs.outer.step() + depth * self.plan.rhs.depth.step())
+        block.source.wrapping_add(self.plan.rhs.outer.offset(column) + depth * self.plan.rhs.depth.step())
     }
 
     /// The address of an element in the packed block that begins at `start`.
@@ -210,7 +230,7 @@ impl<'a> Panels<'a> {
         self.tiling.steps(self.plan.block_depth) * self.line_bytes()
     }
 
-    /// The smallest exponent in the current block, if the block is packed as pairs.
+    /// The smallest exponent in the current block, if the block is packed as words.
     pub(super) fn min_exponent(&self) -> MinExponent {
         self.current.min_exponent
     }
@@ -221,7 +241,7 @@ impl<'a> Panels<'a> {
     pub(super) fn panel(&self, block: &Block, column: usize) -> (*const u8, usize, usize) {
         let corner = [column, block.depth.start];
         if column < self.first_packed_column {
-            (self.source(block, corner), self.plan.rhs.depth.step(), self.line_bytes())
+            (self.source(block, corner), self.plan.rhs.depth.step(), self.source_panel_stride)
         } else {
             (self.target(self.current.start, block, corner), self.line_bytes(), self.panel_bytes())
         }
@@ -233,6 +253,9 @@ impl<'a> Panels<'a> {
     /// that row of tiles next, then call [`Self::after_tiles`].
     #[inline]
     pub(super) fn plan_lookahead(&mut self, steps: usize, prefetches: &mut PrefetchQueue<'_>) -> StripCopies {
+        if let Some(stored_panels) = &mut self.stored_panels {
+            stored_panels.queue_share(prefetches);
+        }
         let Some(lookahead) = &self.lookahead else { return StripCopies::NONE };
         let [_, stride] = self.orient([self.plan.rhs.outer.step(), self.plan.rhs.depth.step()]);
         let mut budget = lookahead.strips_per_tile_row;
@@ -307,14 +330,23 @@ impl<'a> Panels<'a> {
         let (mut start, mut min_exponent) = (columns.start, MinExponent::NONE);
         while start < columns.end {
             let end = columns.end.min(start + panel_columns - ((start - block.columns.start) & (panel_columns - 1)));
-            if let Some(pairs) = self.tiling.pairs {
+            if let Some(words) = self.tiling.words {
                 for first in depth.clone().step_by(UNJOINED_DEPTH) {
                     let (lines, lanes) = (UNJOINED_DEPTH.min(depth.end - first), end - start);
                     let (source, target) = (self.unjoined, self.target(packed, block, [start, first]));
                     self.pack_lines(block, [start..end, first..first + lines], source);
-                    // SAFETY: these lines were just packed, and their pairs are part of a `PackedBlock`.
-                    min_exponent =
-                        unsafe { (pairs.join_lines)(&Join { source, target, stride, lines, lanes }) }.min(min_exponent);
+                    // SAFETY: these lines were just packed, and their words are part of a `PackedBlock`.
+                    min_exponent = unsafe {
+                        (words.join_lines)(&Join {
+                            source,
+                            target,
+                            stride,
+                            lines,
+                            lanes,
+                            bias: words.bias(self.plan.rhs.element_type),
+                        })
+                    }
+                    .min(min_exponent);
                 }
             } else {
                 self.pack_lines(block, [start..end, depth.clone()], self.target(packed, block, [start, depth.start]));

@@ -27,6 +27,12 @@ pub(super) const MAX_DOT_DEPTH: usize = 8 * MAX_BLOCK_DEPTH;
 /// The greatest number of columns in a task that multiplies a vector. Their sums fit in the first-level cache.
 pub(super) const MAX_VECTOR_COLUMNS: usize = 4096;
 
+/// Tasks start at multiples of this column, so that none splits a stored panel.
+pub(super) const MAX_STORED_PANEL_COLUMNS: usize = 64;
+
+/// The number of lines of [interleaved](GemmPlan::is_interleaved) matrices that a task reads.
+pub(super) const INTERLEAVED_LINES: usize = 64;
+
 /// [`Method::DotColumns`] needs this depth. Shorter dot products spend most of their time adding lanes together.
 const MIN_DOT_DEPTH: usize = 8;
 
@@ -92,6 +98,14 @@ impl Operand {
     pub(super) fn is_matrix(&self) -> bool {
         self.outer.is_one_run() && self.depth.is_one_run()
     }
+
+    /// If the operand is stored as several [panels](super::panels), as packed weights are, returns their width.
+    pub(super) fn stored_panel_columns(&self) -> Option<usize> {
+        let columns = self.outer.run_length();
+        let has_lines = self.is_contiguous(&self.outer) && self.depth.step() == columns * self.element_bytes;
+        let is_whole_vectors = columns.is_power_of_two() && (MAX_LANES..=MAX_STORED_PANEL_COLUMNS).contains(&columns);
+        (has_lines && is_whole_vectors && self.depth.is_one_run() && !self.outer.is_one_run()).then_some(columns)
+    }
 }
 
 /// Whether to compute `A * B` as the transpose of `Bᵀ * Aᵀ`.
@@ -114,6 +128,9 @@ pub(super) struct GemmPlan {
     /// Whether the operands have been swapped. The fields below describe the product after the swap, whose rows are the
     /// columns of the real output.
     pub(super) is_transposed: bool,
+    /// Whether vectors multiply a batch of matrices whose lines alternate in memory, as the heads of an attention's cache
+    /// do. A thread then takes a few lines through all batches before it goes on, and so reads memory in order.
+    pub(super) is_interleaved: bool,
     pub(super) lhs: Operand,
     pub(super) rhs: Operand,
     /// The size of one element of the output.
@@ -154,7 +171,8 @@ impl GemmPlan {
             mem::swap(&mut lhs, &mut rhs);
             mem::swap(&mut rows, &mut columns);
         }
-        let is_plain_vector = rows == 1 && lhs.depth.is_one_run() && rhs.is_matrix();
+        let is_in_panels = rhs.stored_panel_columns().is_some();
+        let is_plain_vector = rows == 1 && lhs.depth.is_one_run() && (rhs.is_matrix() || is_in_panels);
         let method = if is_plain_vector && rhs.is_contiguous(&rhs.depth) && depth >= MIN_DOT_DEPTH {
             Method::DotColumns
         } else if is_plain_vector && rhs.is_contiguous(&rhs.outer) {
@@ -163,22 +181,32 @@ impl GemmPlan {
             Method::Tiles
         };
 
+        let is_interleaved = method != Method::Tiles
+            && !is_in_panels
+            && batches > 1
+            && rhs.batch.offset(batches - 1) < rhs.depth.step().max(rhs.outer.step());
+
         // A piece is the smallest part of the output that is worth a task. A segment must be deep enough to be worth a
         // task too.
         let (piece_rows, piece_columns, min_segment_depth, max_block_depth) = match method {
             Method::Tiles => (192, 64, 768, MAX_BLOCK_DEPTH),
+            Method::SumScaledRows if is_in_panels => (1, MAX_STORED_PANEL_COLUMNS, 4096, MAX_BLOCK_DEPTH),
             Method::SumScaledRows => (1, 4096, (1usize << 16).div_ceil(columns).max(128), MAX_BLOCK_DEPTH),
             Method::DotColumns => (1, 16, 4 * MAX_DOT_DEPTH, MAX_DOT_DEPTH),
         };
         let pieces = batches * rows.div_ceil(piece_rows) * columns.div_ceil(piece_columns);
-        let wanted =
-            if pieces < MIN_OUTPUT_PIECES { (MAX_SEGMENTS / pieces).min(depth / min_segment_depth) } else { 1 };
+        let wanted = match method {
+            Method::SumScaledRows if is_interleaved => MAX_SEGMENTS.min(depth / INTERLEAVED_LINES),
+            _ if pieces < MIN_OUTPUT_PIECES => (MAX_SEGMENTS / pieces).min(depth / min_segment_depth),
+            _ => 1,
+        };
         let segment_depth = depth.div_ceil(1 << wanted.max(1).ilog2()).next_multiple_of(DEPTH_UNIT);
         let block_depth = segment_depth.div_ceil(segment_depth.div_ceil(max_block_depth)).next_multiple_of(DEPTH_UNIT);
         Ok(Self {
             kernels,
             method,
             is_transposed,
+            is_interleaved,
             lhs,
             rhs,
             element_bytes: output_type.size_bytes(),

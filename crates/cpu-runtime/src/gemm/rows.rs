@@ -8,11 +8,11 @@ use std::ptr;
 
 use super::loop_nest::{Run, Runs};
 use super::pack::Pack;
-use super::pairs::{Join, MinExponent, PairKernels};
 use super::plan::GemmPlan;
 use super::prefetch_queue::PrefetchQueue;
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
 use super::tiling::LhsPacking;
+use super::words::{Join, MinExponent, WordKernels};
 use crate::scratch::{carve, carved_bytes};
 
 /// The height of a group, in tiles. A group of rows is packed together, and passed to the epilogue together.
@@ -98,14 +98,15 @@ impl<'a> Rows<'a> {
         }
     }
 
-    /// Converts the packed rows of the current group to [pairs](super::pairs), in place.
+    /// Converts the packed rows of the current group to [words](super::words), in place.
     ///
     /// # Safety
     /// The group was packed with this number of rows and this depth.
-    pub(super) unsafe fn join(&mut self, pairs: &PairKernels, rows: usize, depth: usize) -> MinExponent {
+    pub(super) unsafe fn join(&mut self, words: &WordKernels, rows: usize, depth: usize) -> MinExponent {
         let (target, stride) = (self.packed, Self::packed_row_bytes(self.plan));
+        let bias = words.bias(self.plan.rhs.element_type);
         // SAFETY: a packed row has room for whole vectors.
-        unsafe { (pairs.join_lanes)(&Join { source: target, target, stride, lines: rows, lanes: depth }) }
+        unsafe { (words.join_lanes)(&Join { source: target, target, stride, lines: rows, lanes: depth, bias }) }
     }
 
     /// Queues the prefetches of later rows that `tile` is to issue.

@@ -120,6 +120,11 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
                 prefetch_lines(output.addr() + row * tiles.output_stride, VECTORS * size_of::<V>());
             }
             let mut sums = [[V::zero(); VECTORS]; ROWS];
+            if V::HAS_ROW_OFFSETS {
+                for row in 0..ROWS {
+                    sums[row] = [V::splat(*rows[row].add(depth.runs[0].count * scalar_bytes).cast()); VECTORS];
+                }
+            }
             macro_rules! step {
                 ($offset:expr, $rhs:expr) => {
                     let mut columns = [V::zero(); VECTORS];

@@ -147,9 +147,9 @@ impl Worker<'_> {
             // SAFETY: the rows and the depth are the task's.
             let kernels = unsafe {
                 self.rows.prepare_group(task.lhs, group.clone(), lhs_depth);
-                tiling.pairs.map_or(plan.kernels, |pairs| {
-                    pairs
-                        .for_operands(self.rows.join(pairs, group.len(), block.depth.len()), self.panels.min_exponent())
+                tiling.words.map_or(plan.kernels, |words| {
+                    words
+                        .for_operands(self.rows.join(words, group.len(), block.depth.len()), self.panels.min_exponent())
                 })
             };
             for tile in first_tile..tiles.count.min(first_tile + GROUP_TILES) {

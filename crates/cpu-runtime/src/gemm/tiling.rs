@@ -2,9 +2,9 @@
 //!
 //! These choices affect speed and never a result. The constants come from the `gemm` benchmark.
 
-use super::pairs::PairKernels;
-use super::plan::GemmPlan;
+use super::plan::{GemmPlan, MAX_BLOCK_DEPTH};
 use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
+use super::words::WordKernels;
 
 /// The left operand is packed if its stride along the depth is greater than this. Read in place, the rows of one tile
 /// would no longer fit in the first-level cache.
@@ -24,12 +24,13 @@ const MIN_STREAMED_RHS_BYTES: usize = 128 << 10;
 /// With at most this many rows, too few tiles reuse a packed right operand to repay the copy.
 const MAX_ROWS_FOR_RHS_IN_PLACE: usize = 3 * MAX_TILE_ROWS;
 
-/// With fewer rows than this, packing the right operand as [pairs](super::pairs) costs more than it saves.
-const MIN_ROWS_FOR_PAIRS: usize = 8;
+/// With fewer rows than this, packing the right operand as [words](super::words) costs more than it saves.
+const MIN_ROWS_FOR_WORDS: usize = 8;
 
 /// The width of a block if the left operand is packed. Each range of columns packs the left operand again, so wider
 /// blocks mean fewer copies.
 const PACKED_LHS_BLOCK_BYTES: usize = 4 * STRIP_BYTES;
+const MAX_WIDENING: usize = 4;
 const MAX_TASK_OUTPUT_BYTES: usize = 256 << 10;
 
 /// The sizes that depend on how large the CPU's caches are.
@@ -72,7 +73,7 @@ pub(super) enum LhsPacking {
 pub(super) enum RhsPacking {
     /// The microkernel reads the operand itself. Only a last panel that ends in a partial vector is packed.
     InPlace,
-    /// Each block is packed just before its tiles run.
+    /// Each block is packed just before its tiles run. Only an operand that is stored in panels is prefetched for that.
     Packed,
     /// Packing is a plain copy, so the microkernel copies the next block while it multiplies the current one.
     CopiedAhead,
@@ -96,8 +97,8 @@ pub(super) struct Tiling {
     pub(super) lhs_prefetch_columns: usize,
     pub(super) rhs_packing: RhsPacking,
     pub(super) prefetches_rhs: bool,
-    /// The kernels for pairs, if this product uses them. Both operands are then packed as pairs.
-    pub(super) pairs: Option<&'static PairKernels>,
+    /// The kernels for words, if this product uses them. Both operands are then packed as words.
+    pub(super) words: Option<&'static WordKernels>,
 }
 
 impl Tiling {
@@ -131,7 +132,10 @@ impl Tiling {
         let is_addressable = rhs.is_matrix() && rhs.element_bytes == element_bytes && rhs.is_contiguous(&rhs.outer);
         let is_streamed = rhs.extent * rhs.element_bytes >= MIN_STREAMED_RHS_BYTES;
         let is_like_a_panel = rhs.depth.step() <= STRIP_BYTES && rhs.depth.step().is_multiple_of(CACHE_LINE_BYTES);
-        let rhs_packing = if is_addressable && (plan.rows <= MAX_ROWS_FOR_RHS_IN_PLACE || is_like_a_panel) {
+        let is_packed = rhs.element_bytes == element_bytes && rhs.stored_panel_columns() == Some(panel_columns);
+        let rhs_packing = if is_packed
+            || (is_addressable && (plan.rows <= MAX_ROWS_FOR_RHS_IN_PLACE || is_like_a_panel))
+        {
             RhsPacking::InPlace
         } else if is_addressable && is_streamed {
             RhsPacking::CopiedAhead
@@ -141,14 +145,16 @@ impl Tiling {
             RhsPacking::Packed
         };
 
+        // A shallow block can be wider in the same memory. Its tiles are short, so longer rows of them save time.
+        let widening = (MAX_BLOCK_DEPTH / plan.block_depth).min(MAX_WIDENING);
         let (min_task_panels, block_bytes, max_task_output_bytes) = match lhs_packing {
-            LhsPacking::InPlace => (0, budget.block_bytes, MAX_TASK_OUTPUT_BYTES),
+            LhsPacking::InPlace => (0, budget.block_bytes * widening, MAX_TASK_OUTPUT_BYTES),
             _ => (MIN_PANELS_FOR_PACKED_LHS, PACKED_LHS_BLOCK_BYTES, budget.max_packed_task_output_bytes),
         };
         let block_columns =
             (block_bytes / element_bytes).min(plan.columns.next_multiple_of(STRIP_BYTES / element_bytes));
         Self {
-            pairs: plan.kernels.pairs([lhs.element_type, rhs.element_type]).filter(|_| plan.rows >= MIN_ROWS_FOR_PAIRS),
+            words: plan.kernels.words([lhs.element_type, rhs.element_type]).filter(|_| plan.rows >= MIN_ROWS_FOR_WORDS),
             panel_columns,
             block_columns,
             min_task_columns: min_task_panels * panel_columns,
@@ -156,13 +162,13 @@ impl Tiling {
             lhs_packing,
             lhs_prefetch_columns,
             rhs_packing,
-            prefetches_rhs: is_streamed && rhs_packing != RhsPacking::Packed,
+            prefetches_rhs: is_streamed && (rhs_packing != RhsPacking::Packed || rhs.stored_panel_columns().is_some()),
         }
     }
 
     /// The number of iterations of the microkernel that cover `depth` positions.
     #[inline]
     pub(super) fn steps(&self, depth: usize) -> usize {
-        if self.pairs.is_some() { depth.div_ceil(2) } else { depth }
+        self.words.map_or(depth, |words| (depth + words.depth - 1) >> words.depth.trailing_zeros())
     }
 }

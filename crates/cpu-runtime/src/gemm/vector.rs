@@ -11,6 +11,8 @@ pub(super) trait Vector: Load<Self::Scalar> {
     const LANES: usize = size_of::<Self>() / size_of::<Self::Scalar>();
     /// Whether the kernels are worth the size of unrolled loops and special cases.
     const IS_UNROLLED: bool = true;
+    /// Whether each row of the left operand is followed by the value from which its sums [start](super::words).
+    const HAS_ROW_OFFSETS: bool = false;
 
     unsafe fn splat(value: Self::Scalar) -> Self;
     unsafe fn add(self, other: Self) -> Self;

@@ -1,5 +1,7 @@
 //! The loop around the [kernels for a vector and a matrix](super::matrix_vector), as one thread runs it.
 
+use std::iter;
+
 use super::job::{Job, Task};
 use super::loop_nest::{Run, Runs};
 use super::matrix_vector::MatrixVector;
@@ -10,7 +12,7 @@ use crate::scratch::{carve, carved_bytes};
 pub(super) const SCRATCH_BYTES: usize =
     carved_bytes(MAX_DOT_DEPTH, size_of::<f64>()) + carved_bytes(MAX_VECTOR_COLUMNS, size_of::<f64>());
 
-/// Runs one task, block by block.
+/// Runs one task, panel by panel and block by block. A matrix that is not stored in panels is like one wide panel.
 ///
 /// # Safety
 /// No other thread runs this task.
@@ -23,39 +25,42 @@ pub(super) unsafe fn run(job: &Job<'_>, task: &Task, mut scratch: &mut [u8]) {
         Method::DotColumns => (rhs.readers.dot_columns, rhs.outer.step()),
         _ => (rhs.readers.sum_scaled_rows, rhs.depth.step()),
     };
-    let output = task.output.wrapping_add(task.columns.start * plan.element_bytes);
-    for depth in plan.depth_blocks(task.depth.clone()) {
+    let width = rhs.stored_panel_columns().unwrap_or(task.columns.len());
+    let panels = task.columns.clone().step_by(width);
+    // The part of the vector that has been packed.
+    let mut packed = 0..0;
+    for (column, depth) in panels.flat_map(|column| iter::repeat(column).zip(plan.depth_blocks(task.depth.clone()))) {
+        let output = task.output.wrapping_add(column * plan.element_bytes);
         let mut vector = task.lhs.wrapping_add(lhs.depth.offset(depth.start));
-        let matrix = task.rhs.wrapping_add(rhs.depth.offset(depth.start) + rhs.outer.offset(task.columns.start));
+        let matrix = task.rhs.wrapping_add(rhs.depth.offset(depth.start) + rhs.outer.offset(column));
         // SAFETY: the plan was checked against the slices, and blocks and tasks fit in the scratch.
         unsafe {
             if lhs.element_bytes != plan.element_bytes || lhs.depth.step() != plan.element_bytes {
-                let lanes = Runs { runs: &[Run { offset: 0, count: depth.len() }], step: lhs.depth.step() };
-                let lines = Runs { runs: &[Run { offset: 0, count: 1 }], step: 0 };
-                (lhs.readers.pack)(&Pack {
-                    source: vector,
-                    lanes,
-                    lines,
-                    target: packed_vector,
-                    target_stride: 0,
-                    may_pad: true,
-                });
-                vector = packed_vector;
+                if !packed.contains(&depth.start) {
+                    // A whole number of blocks, so that the next panel seldom has to pack the vector again.
+                    packed =
+                        depth.start..task.depth.end.min(depth.start + MAX_DOT_DEPTH - MAX_DOT_DEPTH % plan.block_depth);
+                    let lanes = Runs { runs: &[Run { offset: 0, count: packed.len() }], step: lhs.depth.step() };
+                    let lines = Runs { runs: &[Run { offset: 0, count: 1 }], step: 0 };
+                    let target = packed_vector;
+                    (lhs.readers.pack)(&Pack { source: vector, lanes, lines, target, target_stride: 0, may_pad: true });
+                }
+                vector = packed_vector.add((depth.start - packed.start) * plan.element_bytes);
             }
             let is_first = depth.start == task.depth.start;
-            let is_direct = is_first && task.columns.len().is_multiple_of(plan.kernels.lanes);
+            let is_direct = is_first && width.is_multiple_of(plan.kernels.lanes);
             kernel(&MatrixVector {
                 vector,
                 matrix,
                 stride,
                 depth: depth.len(),
-                columns: task.columns.len(),
+                columns: width,
                 output: if is_direct { output } else { sums },
             });
             if !is_first {
-                plan.add(output, sums, task.columns.len());
+                plan.add(output, sums, width);
             } else if !is_direct {
-                output.copy_from_nonoverlapping(sums, task.columns.len() * plan.element_bytes);
+                output.copy_from_nonoverlapping(sums, width * plan.element_bytes);
             }
         }
     }

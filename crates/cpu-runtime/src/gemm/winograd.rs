@@ -61,8 +61,9 @@ pub(super) struct Winograd {
     inputs: usize,
     outputs: usize,
     weight_readers: OperandKernels,
-    /// The strides of the weights in bytes: along the window's rows and columns, and the input and output channels.
-    weight_strides: [usize; 4],
+    /// The strides of the weights in bytes: along the window's rows and columns, and the input channels.
+    weight_strides: [usize; 3],
+    weight_outputs: LoopNest,
 }
 
 impl Winograd {
@@ -71,7 +72,8 @@ impl Winograd {
         let Contraction { batch, rows, columns, depth, starts, .. } = contraction;
         let kernels = instruction_set.kernels(contraction.output_type, contraction.portable)?;
         let transforms = kernels.transforms.filter(|_| contraction.allows_winograd)?;
-        let ([images @ .., height, width], [outputs]) = (&rows[..], &columns[..]) else { return None };
+        let [images @ .., height, width] = &rows[..] else { return None };
+        let outputs: usize = columns.iter().map(|axis| axis.size).product();
         // The window's columns and the channels are one axis if they continue each other in both operands.
         let split = |&axis: &Axis| match (axis.lhs_stride, width.lhs_stride) {
             (1, channels) if channels.checked_mul(WINDOW_SIDE) == Some(axis.size) && depth.len() == 2 => {
@@ -96,16 +98,20 @@ impl Winograd {
             size: [height.size, width.size],
             input_strides: [height, width].map(|axis| axis.lhs_stride * ELEMENT_BYTES),
             inputs: inputs.size,
-            outputs: outputs.size,
+            outputs,
             weight_readers,
-            weight_strides: [down, across, inputs, outputs].map(weight_stride),
+            weight_strides: [down, across, inputs].map(weight_stride),
+            weight_outputs: LoopNest::new(
+                columns.iter().map(|axis| (axis.size, axis.rhs_stride)),
+                contraction.rhs_type.size_bytes(),
+            ),
         };
         let has_the_form = contraction.lhs_type == ElementType::F32
             && (batch.len(), starts.len(), depth.len()) == (0, 0, 3)
             && height.lhs_stride != width.lhs_stride
-            && [inputs, outputs].iter().all(|channels| channels.size.is_multiple_of(MAX_LANES));
-        let gains = outputs.size >= MIN_CHANNELS
-            && inputs.size.saturating_mul(outputs.size) <= MAX_CHANNEL_PAIRS
+            && [inputs.size, outputs].iter().all(|channels| channels.is_multiple_of(MAX_LANES));
+        let gains = outputs >= MIN_CHANNELS
+            && inputs.size.saturating_mul(outputs) <= MAX_CHANNEL_PAIRS
             && winograd.tile_count() >= MIN_TILES
             && winograd.image_count * height.size * width.size / winograd.tile_count() >= MIN_PIXELS_PER_TILE;
         (has_the_form && gains).then_some(winograd)
@@ -185,20 +191,20 @@ impl Winograd {
         [panel, group]: [usize; 2],
         scratch: &mut [u8],
     ) {
-        let [down, across, input_step, output_step] = self.weight_strides;
+        let [down, across, input_step] = self.weight_strides;
         let (first_input, first_output) = (group * GATHERED_CHANNELS, panel * self.panel_columns());
         let (gathered, tap_bytes) = (scratch.as_mut_ptr(), GATHERED_CHANNELS * self.line_bytes());
         let taps: [Run; WINDOW_SIDE * WINDOW_SIDE] = std::array::from_fn(|tap| Run {
             offset: tap / WINDOW_SIDE * down + tap % WINDOW_SIDE * across + first_input * input_step,
             count: GATHERED_CHANNELS,
         });
-        let lanes =
-            Run { offset: first_output * output_step, count: self.panel_columns().min(self.outputs - first_output) };
+        let mut lane_runs = [Run { offset: 0, count: 0 }; 4 * MAX_LANES];
+        let outputs = first_output..self.outputs.min(first_output + self.panel_columns());
         // SAFETY: the channels exist, and the scratch and the panels have room for whole lines.
         unsafe {
             (self.weight_readers.pack)(&Pack {
                 source: weights.0,
-                lanes: Runs { runs: &[lanes], step: output_step },
+                lanes: self.weight_outputs.runs(outputs, &mut lane_runs),
                 lines: Runs { runs: &taps, step: input_step },
                 target: gathered,
                 target_stride: self.line_bytes(),

@@ -98,7 +98,7 @@ fn cpu(build: &mut Build) -> &mut Program {
 
 fn package(build: Build) -> Package {
     let text = format!("HloModule m\ne {{ c = u8[65] constant({{{}}}) }}", ["1"; 65].join(","));
-    Package::new(parse_text(&text).unwrap(), build)
+    Package::new(executable_serde::Input::new(parse_text(&text).unwrap()), build)
 }
 
 fn written(package: &Package) -> Vec<u8> {

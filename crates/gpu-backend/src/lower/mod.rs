@@ -41,11 +41,12 @@ pub(crate) struct Lowerer<'o> {
 impl Backend for Lowerer<'_> {
     type Work = Work;
 
-    fn capabilities() -> Capabilities {
+    fn capabilities(&self) -> Capabilities {
         Capabilities {
             splits_long_reductions: true,
             gemm_sums_any_integer: true,
             gemm_widens_bytes: false,
+            panel_columns: None,
             has_winograd: false,
             blocks_attention: false,
             gemm_reads_dynamic_slices: false,

@@ -59,6 +59,8 @@ pub(super) struct Recomputation {
     pub(super) cost: usize,
     /// The bytes that are loaded from arrays about as large as the value. Smaller arrays are assumed to stay in cache.
     pub(super) loaded_bytes: usize,
+    /// Whether one of those arrays is the result of a GEMM, whose epilogue could compute and store the value for free.
+    follows_gemm: bool,
 }
 
 /// Estimates the cost for every instruction. An operand's cost is included if the operand is a view, or an elementwise
@@ -73,7 +75,7 @@ pub(super) fn recomputations(computation: &Computation, roles: &[Role]) -> Vec<R
     }
     let mut all: Vec<Recomputation> = Vec::with_capacity(roles.len());
     for (id, instruction) in computation.iter() {
-        let mut total = Recomputation { cost: op_cost(&instruction.op), loaded_bytes: 0 };
+        let mut total = Recomputation { cost: op_cost(&instruction.op), ..Recomputation::default() };
         if matches!(roles[id.index()], Role::View | Role::Map) {
             let is_large = |operand: InstrId| {
                 computation[operand].array().element_count() * 4 > instruction.array().element_count()
@@ -82,14 +84,17 @@ pub(super) fn recomputations(computation: &Computation, roles: &[Role]) -> Vec<R
                 if !is_large(operand) || instruction.operands[..at].contains(&operand) {
                     continue;
                 }
+                let pads_epilogue = matches!(instruction.op, Op::Pad(_)) && all[operand.index()].follows_gemm;
                 let part = match roles[operand.index()] {
                     Role::View => all[operand.index()],
-                    Role::Map if !is_shared[operand.index()] => all[operand.index()],
-                    _ => Recomputation {
+                    Role::Map if !is_shared[operand.index()] && !pads_epilogue => all[operand.index()],
+                    role => Recomputation {
+                        follows_gemm: role == Role::Gemm,
                         cost: 0,
                         loaded_bytes: computation[operand].array().element_type().size_bytes(),
                     },
                 };
+                total.follows_gemm |= part.follows_gemm;
                 total.cost = total.cost.saturating_add(part.cost);
                 total.loaded_bytes = total.loaded_bytes.saturating_add(part.loaded_bytes);
             }

@@ -50,13 +50,14 @@
 use hlo_indexing::{Atom, Index, Loops, Position, RuntimeStart, VariableSet, linearize};
 use hlo_ir::{Computation, ElementType, InstrId, Instruction, Module, Op};
 use rustc_hash::FxHashSet;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::cost::{self, Recomputation, Role};
 use super::overwrites::{Overwrites, storage_of, update_targets};
 use crate::PassOptions;
 use crate::canonical::widens_quantized;
 use crate::log::log_decision;
+use crate::packing::is_panel_index;
 
 /// The most instructions in a group. LLVM's time grows faster than a kernel's size, and the emitters recurse through a
 /// group.
@@ -90,8 +91,9 @@ pub(super) struct Group {
     pub(super) loops: Loops,
     /// The root and the instructions that are inlined into it.
     pub(super) members: Vec<InstrId>,
-    /// The number of members, each counted once for every position at which it is computed.
-    pub(super) size: usize,
+    /// For each kernel of the group, the number of members, each counted once for every position at which it is
+    /// computed. Only a `concatenate` has several kernels.
+    pub(super) sizes: SmallVec<[usize; 1]>,
     /// The stored values that the group reads, with the positions. Arrays that the group updates in place are not
     /// listed.
     pub(super) loads: Vec<(InstrId, Position)>,
@@ -244,7 +246,7 @@ impl Grouper<'_> {
             role,
             loops,
             members: vec![root],
-            size: 1,
+            sizes: smallvec![1; if is_concatenation { instruction.operands.len() } else { 1 }],
             loads: Vec::new(),
             has_column_reduction: false,
             is_early_read,
@@ -331,7 +333,7 @@ impl Grouper<'_> {
             self.must_store[operand.index()] = true;
             owner.loads.push((operand, Position::from([])));
         }
-        owner.size += usize::from(!matches!(instruction.op, Op::Constant(_)) && !is_splat(instruction));
+        owner.sizes[site.piece] += usize::from(!matches!(instruction.op, Op::Constant(_)) && !is_splat(instruction));
         let mut reduced = None;
         if let Some(extents) = hlo_indexing::reduced_extents(computation, instruction) {
             owner.has_column_reduction |= !is_row_reduction(computation, instruction);
@@ -369,11 +371,14 @@ impl Grouper<'_> {
             },
             Op::DynamicSlice if !(sums_floats && self.gemm_takes_starts(instruction, usage)) => false,
             Op::Reshape | Op::Transpose { .. } | Op::Slice(_) | Op::DynamicSlice
-                if self.groups[usage.site.group].size < MAX_GROUP_SIZE =>
+                if self.groups[usage.site.group].sizes[usage.site.piece] < MAX_GROUP_SIZE =>
             {
                 let reads =
                     hlo_indexing::reads(self.computation, instruction, &usage.position, &[], &mut |_| Index::from(0));
-                linearize(&reads[0].1, self.computation[operand].array().dims()).is_affine()
+                let index = linearize(&reads[0].1, self.computation[operand].array().dims());
+                let column = self.groups[usage.site.group].loops.result_variables().last().copied();
+                let reads_panels = self.options.target.panel_columns.is_some();
+                index.is_affine() || (reads_panels && column.is_some_and(|column| is_panel_index(&index, column)))
             }
             _ => false,
         }
@@ -438,7 +443,7 @@ impl Grouper<'_> {
         } else if uses.len() > MAX_DUPLICATES {
             return Decision::Store("it has too many uses to repeat it for each");
         }
-        let Recomputation { cost, loaded_bytes } = self.recomputations[id.index()];
+        let Recomputation { cost, loaded_bytes, .. } = self.recomputations[id.index()];
         let is_cheap = cost <= MAX_DUPLICATED_COST && loaded_bytes <= instruction.array().element_type().size_bytes();
         // The cheapest ops may be repeated nine times, so that they can be inlined into a 3 by 3 window.
         let is_repeated_little = total_trips <= count.saturating_mul(if cost <= 2 { 9 } else { MAX_DUPLICATES });
@@ -487,7 +492,7 @@ impl Grouper<'_> {
     fn has_room(&self, usage: &Use) -> bool {
         let mut atoms = 0;
         usage.position.iter().for_each(|index| index.visit(&mut |_| atoms += 1));
-        self.groups[usage.site.group].size < MAX_GROUP_SIZE && atoms <= MAX_INDEX_ATOMS
+        self.groups[usage.site.group].sizes[usage.site.piece] < MAX_GROUP_SIZE && atoms <= MAX_INDEX_ATOMS
     }
 
     /// Whether inlining would move this read of part of an array to after an in-place update of the array. The buffer

@@ -5,11 +5,11 @@
 //! one pass over memory, and the second takes `m` from a register.
 //!
 //! The loops of one group must equal those of the other, or be its outer loops. A group may read the other's result
-//! only *in step*, which means at the position that is being written. And no third step may have to run between the
-//! two.
+//! only *in step*, which means at the position that is being written, or along the row of exponentials or the like that
+//! is being written. And no third step may have to run between the two.
 
-use hlo_indexing::Position;
-use hlo_ir::{Computation, Dims, InstrId, Op};
+use hlo_indexing::{Position, op_cost};
+use hlo_ir::{Computation, Dims, InstrId, Instruction, Op};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cost::Role;
@@ -27,6 +27,9 @@ const CYCLE_SEARCH_LIMIT: usize = 200;
 /// Work that is done once for each row stops being vectorized when it is merged into a loop over the rows. The rows
 /// must be this long to hide that cost.
 const MIN_ROW_LENGTH: usize = 32;
+/// A kernel keeps a row of up to this many values that cost this much each, instead of computing them twice.
+const MAX_STAGED_ROW: usize = 4096;
+const MIN_TRANSCENDENTAL_COST: usize = 20;
 
 /// A step of the computation after fusion: one instruction that stays as it is, or one fusion.
 #[derive(Default)]
@@ -76,7 +79,9 @@ pub(super) fn merge(
             let can_merge = !matches!(group.role, Role::Root | Role::Gemm) && !group.is_early_read;
             for (value, position) in group.loads {
                 let shape = computation[value].array();
-                unit.inputs.push((value, group.loops.aligned_position(shape.dims()).as_ref() == Some(&position)));
+                let is_in_step = group.loops.aligned_position(shape.dims()).as_ref() == Some(&position)
+                    || reduces_expensive_rows(computation, instruction, value);
+                unit.inputs.push((value, is_in_step));
                 if can_merge {
                     partners.push(value);
                     // Reading a constant again costs nothing that merging could save.
@@ -87,7 +92,8 @@ pub(super) fn merge(
             }
             unit.inputs.extend(update_targets(instruction).iter().map(|&target| (target, false)));
             let (variable_count, has_column_reduction) = (group.loops.variable_count(), group.has_column_reduction);
-            unit.nest = can_merge.then_some(Nest { extents, size: group.size, variable_count, has_column_reduction });
+            unit.nest =
+                can_merge.then_some(Nest { extents, size: group.sizes[0], variable_count, has_column_reduction });
             (unit.members, unit.is_gemm) = (group.members, group.role == Role::Gemm);
         } else {
             unit.inputs = instruction.operands.iter().map(|&operand| (operand, false)).collect();
@@ -107,6 +113,16 @@ pub(super) fn merge(
         }
     }
     all
+}
+
+/// Whether `user` reduces the rows of `value`, which a kernel that computes both would stage.
+fn reduces_expensive_rows(computation: &Computation, user: &Instruction, value: InstrId) -> bool {
+    let Op::Reduce { dimensions, .. } = &user.op else { return false };
+    let dims = computation[value].array().dims();
+    user.operands[0] == value
+        && op_cost(&computation[value].op) >= MIN_TRANSCENDENTAL_COST
+        && dimensions[..] == [dims.len().wrapping_sub(1)]
+        && dims[dims.len() - 1] <= MAX_STAGED_ROW
 }
 
 impl Units {

@@ -1,6 +1,6 @@
 //! Rules for the ops that move data. They also remove ops on empty arrays, so that no later stage has to handle those.
 
-use hlo_ir::{ArrayShape, Dims, InstrId, Literal, Op, Operands, PadDim, SliceDim};
+use hlo_ir::{ArrayShape, BinaryOp, Dims, InstrId, Literal, Op, Operands, PadDim, SliceDim};
 
 use super::graph::Graph;
 
@@ -52,6 +52,10 @@ impl Graph {
             Op::Slice(slice) => (
                 self.simplify_slice(first, slice, shape),
                 "it can read the source of the slice or concatenate before it",
+            ),
+            Op::DynamicSlice if matches!(self[first].op, Op::Iota { .. }) && shape.element_type().is_integer() => (
+                self.slice_of_iota(first, &operands[1..], shape),
+                "it counts from its start index, which is within bounds",
             ),
             Op::DynamicSlice => match self.with_known_starts(first, &operands[1..], shape) {
                 None => (self.with_unsigned_starts(op, operands, shape), UNSIGNED_STARTS),
@@ -176,6 +180,18 @@ impl Graph {
             return Some(self.add_shared(Op::Slice(slice), [source][..].into(), shape.clone().into()));
         }
         Some(self.add(Op::Slice(slice), &[source], shape.clone()))
+    }
+
+    /// A loop over `arange(n)` reads its own counter in this way.
+    fn slice_of_iota(&mut self, operand: InstrId, starts: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {
+        let Op::Iota { dimension } = self[operand].op else { return None };
+        let ((min, max), whole) = (self.bounds(starts[dimension]), self[operand].array().dims()[dimension]);
+        if min < 0 || max > (whole - shape.dims()[dimension]) as i128 {
+            return None;
+        }
+        let start = self.add(Op::Convert, &[starts[dimension]], ArrayShape::scalar(shape.element_type()));
+        let terms = [self.add(Op::Iota { dimension }, &[], shape.clone()), self.splat(start, shape)];
+        Some(self.add(Op::Binary(BinaryOp::Add), &terms, shape.clone()))
     }
 
     fn with_known_starts(&mut self, operand: InstrId, starts: &[InstrId], shape: &ArrayShape) -> Option<InstrId> {

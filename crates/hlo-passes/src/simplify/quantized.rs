@@ -16,6 +16,7 @@ use hlo_ir::{ArrayShape, BinaryOp, Dims, Dot, ElementType, InstrId, Op, SliceDim
 
 use super::import::Importer;
 use crate::canonical::widens_quantized;
+use crate::packing::MAX_PANEL_COLUMNS;
 
 /// The floats of fewer weights stay in cache, so writing them costs little.
 const MIN_WEIGHTS: usize = 4096;
@@ -128,12 +129,18 @@ impl Importer<'_, '_> {
         }
         let Dequantized { integers, steps, block } = self.dequantized(weights, sizes)?;
         let blocks = depth / block;
-        if blocks > 1 && (rows * MIN_WEIGHTS_PER_SUM > block || (after == 1 && rows > 1)) {
+        // Packing turns a constant around if need be.
+        let is_packed = self.simplifier.options.target.panel_columns.is_some()
+            && matches!(self.graph[integers].op, Op::Constant(_))
+            && before.is_multiple_of(MAX_PANEL_COLUMNS)
+            && (side == 1 || rows == 1);
+        let has_depth_innermost = after == 1 && !is_packed;
+        if blocks > 1 && (rows * MIN_WEIGHTS_PER_SUM > block || (has_depth_innermost && rows > 1)) {
             return None;
         }
         let floats = |dims: &[usize]| ArrayShape::new(ElementType::F32, dims);
         let x = self.graph.reshape(x, &[x_before, blocks, block, x_after]);
-        if blocks > 1 && after == 1 {
+        if blocks > 1 && has_depth_innermost {
             // The GEMM would visit every row of the weights once for each block. One loop reads them in order.
             let all = floats(&[before, blocks, block]);
             let (x, weights) = (self.graph.reshape(x, &[blocks, block]), self.graph.reshape(weights, all.dims()));

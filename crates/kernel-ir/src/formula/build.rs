@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use hlo_indexing::{Index, Loops, Position, RuntimeStart, VariableSet, linearize};
+use hlo_indexing::{Atom, Index, Loops, Position, RuntimeStart, VariableSet, linearize};
 use hlo_ir::{
     ArrayShape, Computation, Direction, ElementType, InstrId, Instruction, Literal, Module, Op, Order, Scatter,
 };
 
 use super::evaluate::Evaluator;
-use super::{Accumulation, Binding, BoundFormula, Expression, NodeId, ScalarFunction, Store, Unsupported, refine};
+use super::{
+    Accumulation, Binding, BoundFormula, Expression, Node, NodeId, ScalarFunction, Store, Unsupported, refine,
+};
 
 /// What the caller needs of a formula's loops.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +44,7 @@ pub fn of_fusion(module: &Module, fused: &Computation, layout: Layout) -> Result
         let variable_count = evaluator.loops.variable_count();
         let mut formula = evaluator.finish()?;
         refine::simplify_loops(&mut formula, variable_count, layout);
-        Ok(bind(formula, &operands, &results))
+        Ok(bind(formula, &operands, &results, layout))
     };
     let dims_of = |id: InstrId| fused[id].array().dims();
     let whole = match &root.op {
@@ -177,8 +179,13 @@ impl Evaluator<'_> {
 
 /// Gives the formula its own arguments, each a range of one operand or result, and makes indices relative to those
 /// ranges. For example, fusions that read `x[0..8]` and `x[8..16]` then have equal formulas and different bindings.
-fn bind(mut formula: super::Formula, operands: &[&ArrayShape], results: &[&ArrayShape]) -> BoundFormula {
-    let may_share = sharing(&formula, operands, results);
+fn bind(
+    mut formula: super::Formula,
+    operands: &[&ArrayShape],
+    results: &[&ArrayShape],
+    layout: Layout,
+) -> BoundFormula {
+    let may_share = sharing(&formula, operands, results, layout);
     // Each argument, as an array with the inclusive range of its elements that are touched. A single known element
     // is an argument of its own, so that kernels which differ only in such positions are equal.
     let mut spans: Vec<(usize, (i64, i64), bool)> = Vec::new();
@@ -226,13 +233,39 @@ fn bind(mut formula: super::Formula, operands: &[&ArrayShape], results: &[&Array
 }
 
 /// The pairs of a result and an operand that may share memory, because the operand is read only at the index that the
-/// result is written at.
-fn sharing(formula: &super::Formula, operands: &[&ArrayShape], results: &[&ArrayShape]) -> Vec<(usize, usize)> {
+/// result is written at. A reduction along the row may read it too, if that is over before the row is written.
+fn sharing(
+    formula: &super::Formula,
+    operands: &[&ArrayShape],
+    results: &[&ArrayShape],
+    layout: Layout,
+) -> Vec<(usize, usize)> {
+    let row = match formula.variables[..] {
+        [_, .., row] if layout == Layout::Free => Some(row).filter(|&row| {
+            let is_outside = |node: &Node| !node.variables.contains(row);
+            formula.nodes.iter().filter(|node| matches!(node.expression, Expression::Reduced { .. })).all(is_outside)
+        }),
+        _ => None,
+    };
+    let along_row = |atom: &Atom| match atom {
+        Atom::Variable(reduced) if !formula.variables.contains(reduced) => {
+            row.filter(|row| row.extent == reduced.extent).map(Index::from)
+        }
+        _ => None,
+    };
     // For each operand that is read, its index if it is read at only one.
-    let mut only_index: BTreeMap<usize, Option<&Index>> = BTreeMap::new();
+    let mut only_index: BTreeMap<usize, Option<Index>> = BTreeMap::new();
     for node in &formula.nodes {
         if let Expression::Load { argument, index } = &node.expression {
-            only_index.entry(*argument).and_modify(|known| *known = None).or_insert(Some(index));
+            let index = Some(if row.is_some() && !formula.reductions.is_empty() {
+                index.substitute(&along_row)
+            } else {
+                index.clone()
+            });
+            only_index
+                .entry(*argument)
+                .and_modify(|known| _ = known.take_if(|known| Some(&*known) != index.as_ref()))
+                .or_insert(index);
         }
     }
     let element_count = formula.variables.iter().map(|variable| variable.extent as usize).product::<usize>();
@@ -243,8 +276,9 @@ fn sharing(formula: &super::Formula, operands: &[&ArrayShape], results: &[&Array
             [operand, result].map(ArrayShape::element_count) == [element_count; 2]
                 && operand.size_bytes() == result.size_bytes()
         };
-        let shareable =
-            only_index.iter().filter(|(operand, index)| is_alike(operands[**operand]) && **index == Some(&store.index));
+        let shareable = only_index
+            .iter()
+            .filter(|(operand, index)| is_alike(operands[**operand]) && index.as_ref() == Some(&store.index));
         pairs.extend(shareable.map(|(&operand, _)| (store.argument, operand)));
     }
     pairs

@@ -5,7 +5,7 @@
 //! transpose at `[i, j]`, which is `x` at `[j, i]`. That gives two nodes: a load and a negation.
 
 use hlo_indexing::{Atom, Index, Loops, Position, RuntimeStart, VariableSet, linearize};
-use hlo_ir::{BinaryOp, Computation, ElementType, InstrId, Instruction, Literal, Module, Op};
+use hlo_ir::{BinaryOp, Computation, ElementKind, ElementType, InstrId, Instruction, Literal, Module, Op};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -14,6 +14,8 @@ use super::{Combiner, Expression, Formula, Node, NodeId, Reduction, Unsupported}
 /// A reduction or a window up to this long is unrolled, so that the loops around it can be vectorized instead.
 const MAX_UNROLLED_REDUCTION: usize = 4;
 const MAX_UNROLLED_WINDOW: usize = 9;
+/// A reduction over the fields of a word is unrolled up to this length, which makes each shift a constant.
+const MAX_UNROLLED_FIELDS: usize = 8;
 /// Bounds the nodes that unrolling makes, also when reductions are nested.
 const MAX_UNROLLED_NODES: usize = 600;
 
@@ -73,6 +75,7 @@ impl<'m> Evaluator<'m> {
         };
         match op {
             Op::Convert if self.formula[operands[0]].element_type == element_type => operands[0],
+            Op::Convert if let Some(field) = self.narrowed_field(operands[0]) => self.apply(op, &[field], element_type),
             Op::Select if constant(0).is_some() => operands[if constant(0) == Some(0) { 2 } else { 1 }],
             Op::Binary(BinaryOp::And) if element_type == ElementType::Pred && constant(0) == Some(1) => operands[1],
             Op::Binary(BinaryOp::And) if element_type == ElementType::Pred && constant(1) == Some(1) => operands[0],
@@ -82,6 +85,22 @@ impl<'m> Evaluator<'m> {
             }
             op => self.add(Expression::Apply { op, operands: operands.into() }, element_type),
         }
+    }
+
+    /// If `id` narrows the top bits of a word, which a shift has brought down, to a type that holds them all, returns
+    /// that shift. Converting it directly saves going through narrow lanes.
+    fn narrowed_field(&self, id: NodeId) -> Option<NodeId> {
+        let Expression::Apply { op: Op::Convert, operands } = &self.formula[id].expression else { return None };
+        let (shift, narrow) = (&self.formula[operands[0]], self.formula[id].element_type);
+        let Expression::Apply { op: Op::Binary(op), operands: pair } = &shift.expression else { return None };
+        let Expression::Constant(count) = self.formula[pair[1]].expression else { return None };
+        let agrees = matches!(
+            (op, narrow.kind(), shift.element_type.kind()),
+            (BinaryOp::ShiftRightArithmetic, ElementKind::Signed, ElementKind::Signed)
+                | (BinaryOp::ShiftRightLogical, ElementKind::Unsigned, _)
+        );
+        (agrees && count >= u64::from(shift.element_type.bits().saturating_sub(narrow.bits()).max(1)))
+            .then_some(operands[0])
     }
 
     pub(super) fn and(&mut self, a: NodeId, b: NodeId) -> NodeId {
@@ -201,6 +220,17 @@ impl<'m> Evaluator<'m> {
         [inputs.to_vec(), initial.to_vec()]
     }
 
+    /// Whether `id` is a product whose second factor is a field that shifts cut out of a word.
+    fn is_scaled_field(&self, id: InstrId) -> bool {
+        let computation = self.computation;
+        let Op::Binary(BinaryOp::Multiply) = computation[id].op else { return false };
+        let mut field = &computation[computation[id].operands[1]];
+        while let Op::Convert | Op::Reshape | Op::Slice(_) | Op::DynamicSlice = field.op {
+            field = &computation[field.operands[0]];
+        }
+        matches!(field.op, Op::Binary(BinaryOp::ShiftRightArithmetic | BinaryOp::ShiftRightLogical))
+    }
+
     pub(super) fn reduce(&mut self, instruction: &Instruction, position: &Position) -> Vec<NodeId> {
         let extents = hlo_indexing::reduced_extents(self.computation, instruction).expect("it reduces");
         let types: Vec<ElementType> = instruction.shape.leaves().iter().map(|leaf| leaf.element_type()).collect();
@@ -224,7 +254,8 @@ impl<'m> Evaluator<'m> {
         let is_scalar = self.formula.variables.is_empty();
         let is_short = length <= if is_window || is_scalar { MAX_UNROLLED_WINDOW } else { MAX_UNROLLED_REDUCTION };
         let totals: Vec<NodeId>;
-        if length == 1 || (is_short && length <= self.unroll_budget) {
+        let is_over_fields = length <= MAX_UNROLLED_FIELDS && self.is_scaled_field(instruction.operands[0]);
+        if length == 1 || is_over_fields || (is_short && length <= self.unroll_budget) {
             self.unroll_budget /= length;
             let strides = hlo_ir::ArrayShape::new(ElementType::Pred, &extents).strides();
             let mut terms = Vec::new();

@@ -1,4 +1,4 @@
-//! The kernels for [pairs](crate::gemm::pairs) of `bf16`, on AVX-512.
+//! The kernels for [pairs](crate::gemm::words) of `bf16`, on AVX-512.
 //!
 //! The dot-product instruction rounds like two multiply-adds, of which the high halves of the lanes come first.
 
@@ -6,17 +6,19 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::{intrinsics, kernels};
-use crate::gemm::pairs::{Join, MinExponent, PairKernels};
 use crate::gemm::vector::{Load, Vector};
+use crate::gemm::words::{Join, MinExponent, WordKernels};
 
-pub(super) fn detect() -> Option<&'static PairKernels> {
+pub(super) fn detect() -> Option<&'static WordKernels> {
     // Only AMD's CPUs have SSE4a, so it serves to detect them. On Intel's, the published timings make the instruction
     // slower than two multiply-adds.
     let detected = is_x86_feature_detected!("avx512bf16") && is_x86_feature_detected!("sse4a");
     (detected && super::avx512::detect().is_some()).then_some(&KERNELS)
 }
 
-static KERNELS: PairKernels = PairKernels {
+static KERNELS: WordKernels = WordKernels {
+    depth: 2,
+    rhs_type: None,
     fast: kernels!(
         #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
         Pairs<true>, tile_vectors: [1, 2, 3, 4], reads: []
@@ -92,7 +94,7 @@ impl Least {
 const LANES: usize = <__m512 as Vector>::LANES;
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-unsafe fn join_lines(&Join { source, target, stride, lines, lanes }: &Join) -> MinExponent {
+unsafe fn join_lines(&Join { source, target, stride, lines, lanes, .. }: &Join) -> MinExponent {
     let mut least = Least::new();
     for line in (0..lines).step_by(2) {
         for offset in (0..lanes.div_ceil(LANES)).map(|vector| vector * size_of::<__m512>()) {
@@ -111,7 +113,7 @@ unsafe fn join_lines(&Join { source, target, stride, lines, lanes }: &Join) -> M
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
-unsafe fn join_lanes(&Join { source, target, stride, lines, lanes }: &Join) -> MinExponent {
+unsafe fn join_lanes(&Join { source, target, stride, lines, lanes, .. }: &Join) -> MinExponent {
     let high_halves: [u16; 32] = const {
         let (mut indices, mut at) = ([0; 32], 0);
         while at < indices.len() {

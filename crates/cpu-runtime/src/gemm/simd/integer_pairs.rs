@@ -1,4 +1,4 @@
-//! The kernels for [pairs](crate::gemm::pairs) of 8-bit integers, each widened to 16 bits, on x86.
+//! The kernels for [pairs](crate::gemm::words) of 8-bit integers, each widened to 16 bits, on x86 without VNNI.
 //!
 //! One instruction multiplies the halves of each lane and adds the two products in 32 bits, so no sum saturates.
 
@@ -6,44 +6,23 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::array;
 
-use super::{intrinsics, kernels};
-use crate::gemm::pairs::{Join, MinExponent, PairKernels};
+use super::{integer_words, intrinsics, kernels};
 use crate::gemm::vector::{Load, MAX_LANES, Vector};
+use crate::gemm::words::{Join, MinExponent, WordKernels};
 
 /// The kernels for AVX-512 and for AVX2, where this CPU can run them.
-pub(super) fn detect() -> [Option<&'static PairKernels>; 2] {
-    let widest = if is_x86_feature_detected!("avx512vnni") { &VNNI } else { &AVX512 };
-    [super::avx512::detect().map(|_| widest), super::avx2::detect().map(|_| &AVX2)]
+pub(super) fn detect() -> [Option<&'static WordKernels>; 2] {
+    [super::avx512::detect().map(|_| &AVX512), super::avx2::detect().map(|_| &AVX2)]
 }
 
-/// Defines a vector whose lanes are pairs if it is an operand, and `i32` values if it is a sum, and its kernels.
 macro_rules! pairs {
     ($kernels:ident, $name:ident($integers:ty), $features:literal, $widths:tt, $multiply_add:expr) => {
-        #[derive(Clone, Copy)]
-        #[repr(transparent)]
-        struct $name($integers);
+        integer_words!($name($integers), has_row_offsets: false, $multiply_add);
 
-        impl Vector for $name {
-            type Scalar = i32;
-
-            intrinsics! {
-                fn splat(value: i32) -> Self { Self(Vector::splat(value)) }
-                fn add(self, other: Self) -> Self { Self(self.0.add(other.0)) }
-                fn store_first(self, to: *mut i32, count: usize) { self.0.store_first(to, count) }
-                fn interleave(self, other: Self) -> [Self; 2] { self.0.interleave(other.0).map(Self) }
-                fn mul_add(self, factor: Self, addend: Self) -> Self { Self($multiply_add(addend.0, self.0, factor.0)) }
-            }
-        }
-
-        impl Load<i32> for $name {
-            intrinsics! {
-                fn load(from: *const i32) -> Self { Self(Load::load(from)) }
-                fn load_first(from: *const i32, count: usize) -> Self { Self(Load::load_first(from, count)) }
-            }
-        }
-
-        static $kernels: PairKernels = PairKernels {
-    fast: kernels!(#[target_feature(enable = $features)] $name, tile_vectors: $widths, reads: []),
+        static $kernels: WordKernels = WordKernels {
+            depth: 2,
+            rhs_type: None,
+            fast: kernels!(#[target_feature(enable = $features)] $name, tile_vectors: $widths, reads: []),
             for_subnormals: None,
             join_lines: join_lines::<{ <$integers as Vector>::LANES }>,
             join_lanes,
@@ -53,7 +32,6 @@ macro_rules! pairs {
 
 pairs!(AVX2, Avx2Pairs(__m256i), "avx2", [1, 2], multiply_add_256);
 pairs!(AVX512, Avx512Pairs(__m512i), "avx512f,avx512bw,avx512vl", [1, 2, 3, 4], multiply_add_512);
-pairs!(VNNI, VnniPairs(__m512i), "avx512f,avx512bw,avx512vl,avx512vnni", [1, 2, 3, 4], _mm512_dpwssd_epi32);
 
 /// The tile's sums leave one register free. Given intrinsics, or assembly that it may move loads across, the compiler
 /// reorders the steps and then spills.
@@ -80,7 +58,7 @@ intrinsics! {
 }
 
 #[target_feature(enable = "avx2")]
-unsafe fn join_lines<const LANES: usize>(&Join { source, target, stride, lines, lanes }: &Join) -> MinExponent {
+unsafe fn join_lines<const LANES: usize>(&Join { source, target, stride, lines, lanes, .. }: &Join) -> MinExponent {
     for line in (0..lines).step_by(2) {
         for offset in (0..lanes.div_ceil(LANES)).map(|vector| vector * size_of::<[i32; LANES]>()) {
             // SAFETY: the caller vouches for the bounds.
@@ -97,7 +75,7 @@ unsafe fn join_lines<const LANES: usize>(&Join { source, target, stride, lines, 
 }
 
 #[target_feature(enable = "avx2")]
-unsafe fn join_lanes(&Join { source, target, stride, lines, lanes }: &Join) -> MinExponent {
+unsafe fn join_lanes(&Join { source, target, stride, lines, lanes, .. }: &Join) -> MinExponent {
     for line in 0..lines {
         for group in 0..lanes.div_ceil(MAX_LANES) {
             // SAFETY: the caller vouches for the bounds, which include a whole number of the widest vectors.

@@ -12,11 +12,12 @@ mod integer_pairs;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod plain;
+mod quads;
 
 use hlo_ir::ElementType;
 
 use super::kernels::Kernels;
-use super::pairs::PairKernels;
+use super::words::WordKernels;
 
 /// Defines methods that are each one expression of intrinsics.
 macro_rules! intrinsics {
@@ -100,6 +101,15 @@ macro_rules! kernels {
         }
     }};
     (@tiles $rows:literal, [$($vectors:literal),*]) => { &[$(multiply::<$rows, $vectors>),*] };
+    (@join #[$enable:meta] $function:expr) => {{
+        #[$enable]
+        unsafe fn enabled(join: &Join) -> MinExponent {
+            // SAFETY: the caller's promises are the same.
+            unsafe { $function(join) };
+            MinExponent::NONE
+        }
+        enabled
+    }};
     (@reader #[$enable:meta] $function:expr, $argument:ty) => {{
         #[$enable]
         unsafe fn enabled(argument: &$argument) {
@@ -110,7 +120,37 @@ macro_rules! kernels {
     }};
 }
 
-use {intrinsics, kernels};
+/// Defines a vector whose lanes are words of small integers if it is an operand, and `i32` values if it is a sum.
+/// `multiply_add` takes the sums, the right operand and the left.
+macro_rules! integer_words {
+    ($name:ident($integers:ty), has_row_offsets: $has_row_offsets:literal, $multiply_add:expr) => {
+        #[derive(Clone, Copy)]
+        #[repr(transparent)]
+        struct $name($integers);
+
+        impl Vector for $name {
+            type Scalar = i32;
+            const HAS_ROW_OFFSETS: bool = $has_row_offsets;
+
+            intrinsics! {
+                fn splat(value: i32) -> Self { Self(Vector::splat(value)) }
+                fn add(self, other: Self) -> Self { Self(self.0.add(other.0)) }
+                fn store_first(self, to: *mut i32, count: usize) { self.0.store_first(to, count) }
+                fn interleave(self, other: Self) -> [Self; 2] { self.0.interleave(other.0).map(Self) }
+                fn mul_add(self, factor: Self, addend: Self) -> Self { Self($multiply_add(addend.0, self.0, factor.0)) }
+            }
+        }
+
+        impl Load<i32> for $name {
+            intrinsics! {
+                fn load(from: *const i32) -> Self { Self(Load::load(from)) }
+                fn load_first(from: *const i32, count: usize) -> Self { Self(Load::load_first(from, count)) }
+            }
+        }
+    };
+}
+
+use {integer_words, intrinsics, kernels};
 
 /// The kernels of an instruction set that this CPU has.
 #[derive(Clone, Copy)]
@@ -121,23 +161,22 @@ pub(crate) struct InstructionSet {
 }
 
 impl Kernels {
-    /// The kernels for pairs of these operands whose panels are laid out like these kernels', if this CPU has any.
-    #[cfg(target_arch = "x86_64")]
-    pub(super) fn pairs(&self, operands: [ElementType; 2]) -> Option<&'static PairKernels> {
-        use ElementType::{BF16, S8, S32, U8};
-        let candidates = match (operands, self.readers[0].0) {
-            ([BF16, BF16], _) => [bf16_pairs::detect(), None],
-            ([S8 | U8, S8 | U8], S32) => integer_pairs::detect(),
-            _ => return None,
-        };
+    /// The fastest kernels for words of these operands whose panels are laid out like these kernels', if this CPU has any.
+    pub(super) fn words(&self, operands: [ElementType; 2]) -> Option<&'static WordKernels> {
+        use ElementType::{S8, S32, U8};
         let suits =
-            |pairs: &&PairKernels| (pairs.fast.lanes, pairs.fast.tile_vectors) == (self.lanes, self.tile_vectors);
-        candidates.into_iter().flatten().find(suits)
-    }
-
-    #[cfg(not(target_arch = "x86_64"))]
-    pub(super) fn pairs(&self, _: [ElementType; 2]) -> Option<&'static PairKernels> {
-        None
+            |words: &&WordKernels| (words.fast.lanes, words.fast.tile_vectors) == (self.lanes, self.tile_vectors);
+        match (operands, self.readers[0].0) {
+            ([S8 | U8, S8 | U8], S32) => {
+                let candidates = quads::detect(operands[0]);
+                #[cfg(target_arch = "x86_64")]
+                let candidates = candidates.chain(integer_pairs::detect().into_iter().flatten());
+                { candidates }.find(suits)
+            }
+            #[cfg(target_arch = "x86_64")]
+            ([ElementType::BF16, ElementType::BF16], _) => bf16_pairs::detect().filter(suits),
+            _ => None,
+        }
     }
 }
 
