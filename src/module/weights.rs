@@ -12,7 +12,8 @@ impl Module {
     /// that [`Signature::bind`](crate::Signature::bind) takes, and the error lists all that are left over or misshapen.
     ///
     /// The module and its executables share the buffers' memory if that starts at a multiple of 64 bytes, as Helio's own
-    /// does. Other memory is copied once. With several devices, all get the same weights.
+    /// does. Other memory is copied once. But a CPU executable has its own packed copy of the weights of products, unless
+    /// `CompileOptions::with_weight_packing` turns that off. With several devices, all get the same weights.
     ///
     /// ```
     /// use helio::{Buffer, Module};

@@ -111,3 +111,18 @@ fn images_with_their_features_outside_are_transposed_for_winograd() {
         assert!(dumped(&text, "after_canonical.hlo").contains("->b01f"), "{text}");
     }
 }
+
+#[test]
+fn a_depthwise_convolution_after_a_product_needs_no_padded_copy() {
+    for (channels, stride, side) in [(48, 1, 30), (20, 2, 15)] {
+        let text = format!(
+            "e {{ x = f32[1,30,30,8] parameter(0)  w = f32[8,{channels}] parameter(1)  k = f32[3,3,1,{channels}] parameter(2)
+                  y = f32[1,30,30,{channels}] dot(x, w), lhs_contracting_dims={{3}}, rhs_contracting_dims={{0}}
+                  a = multiply(y, y)  b = add(a, y)  c = maximum(b, y)  d = subtract(c, a)
+                  z = f32[1,{side},{side},{channels}] convolution(d, k), window={{size=3x3 stride={stride}x{stride} pad=1_1x1_1}},
+                      dim_labels=b01f_01io->b01f, feature_group_count={channels} }}"
+        );
+        crate::support::assert_agrees_with_interpreter(&text, &crate::support::small_integers(&text), 0.0);
+        assert!(!crate::support::dumped(&text, "thunks.txt").contains(&format!(":{}", 32 * 32 * channels * 4)), "{text}");
+    }
+}

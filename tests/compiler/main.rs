@@ -20,6 +20,7 @@ mod many_shapes;
 mod math;
 mod names;
 mod ops;
+mod packing;
 mod partial_updates;
 mod profiling;
 mod quantized;

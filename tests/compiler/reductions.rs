@@ -70,3 +70,17 @@ fn a_total_of_everything_is_not_repeated_by_each_task_of_its_user() {
     let thunks = dumped(&text, "thunks.txt");
     assert!(thunks.lines().last().is_some_and(|last| !last.contains("Parameter(0)")), "{thunks}");
 }
+
+#[test]
+fn a_large_softmax_over_ragged_rows_is_one_kernel_that_works_in_place() {
+    let text = "max { a = f32[] parameter(0)  b = f32[] parameter(1)  c = maximum(a, b) }
+        add { a = f32[] parameter(0)  b = f32[] parameter(1)  c = add(a, b) }
+        ENTRY e { a = f32[1400,8] parameter(0)  b = f32[8,301] parameter(1)  low = f32[] constant(-inf)  zero = f32[] constant(0)
+            x = f32[1400,301] dot(a, b), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+            top = f32[1400] reduce(x, low), dimensions={1}, to_apply=max  tops = f32[1400,301] broadcast(top), dimensions={0}
+            shifted = subtract(x, tops)  e = exponential(shifted)  sum = f32[1400] reduce(e, zero), dimensions={1}, to_apply=add
+            both = (f32[1400,301], f32[1400]) tuple(e, sum) }";
+    crate::support::assert_agrees_with_interpreter(text, &crate::support::small_integers(text), 16.0);
+    let thunks = crate::support::dumped(text, "thunks.txt");
+    assert!(thunks.lines().count() == 2 && !thunks.contains("Temp"), "{thunks}");
+}

@@ -339,3 +339,30 @@ fn winograd_covers_ragged_images_and_any_layout_of_the_weights() {
         Problem { axes, types, operands, allows_winograd: true }.check(30.0);
     }
 }
+
+#[test]
+fn operands_that_are_stored_in_panels_match_the_reference() {
+    let types = [[F32; 3], [F32, BF16, F32], [BF16, BF16, F32], [F32, S8, F32], [S8, S8, S32], [U8, S8, S32]];
+    let sizes = [[1, 5, 3300], [7, 3, 77], [50, 9, 801], [1, 70, 40]];
+    for seed in 0..48 {
+        let ([rows, panels, depth], width, types) = (sizes[seed % 4], [16, 64][seed / 4 % 2], types[seed / 8]);
+        let axis = |size, lhs_stride, rhs_stride| Axis { size, lhs_stride, rhs_stride };
+        let columns = vec![axis(panels, 0, depth * width), axis(width, 0, 1)];
+        let axes = [vec![], vec![axis(rows, depth, 0)], columns, vec![axis(depth, 1, width)]];
+        let mut random = Random(seed as u64);
+        let operands = [random.array(types[0], rows * depth), random.array(types[1], panels * width * depth)];
+        Problem { axes, types, operands, allows_winograd: false }.check(WORST_CASE);
+    }
+}
+
+#[test]
+fn interleaved_heads_match_the_reference() {
+    let axis = |size, lhs_stride, rhs_stride| Axis { size, lhs_stride, rhs_stride };
+    let keys = [vec![axis(3, 128, 64), axis(2, 64, 0)], vec![], vec![axis(300, 0, 192)], vec![axis(64, 1, 1)]];
+    let values = [vec![axis(3, 600, 64), axis(2, 300, 0)], vec![], vec![axis(64, 0, 1)], vec![axis(300, 1, 192)]];
+    for axes in [keys, values] {
+        let mut random = Random(1);
+        let operands = [random.array(F32, 1800), random.array(F32, 300 * 192)];
+        Problem { axes, types: [F32; 3], operands, allows_winograd: false }.check(WORST_CASE);
+    }
+}

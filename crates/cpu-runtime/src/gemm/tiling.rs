@@ -146,7 +146,7 @@ impl Tiling {
         };
 
         // A shallow block can be wider in the same memory. Its tiles are short, so longer rows of them save time.
-        let widening = (MAX_BLOCK_DEPTH / plan.block_depth).min(MAX_WIDENING);
+        let widening = (MAX_BLOCK_DEPTH / plan.block_depth).clamp(1, MAX_WIDENING);
         let (min_task_panels, block_bytes, max_task_output_bytes) = match lhs_packing {
             LhsPacking::InPlace => (0, budget.block_bytes * widening, MAX_TASK_OUTPUT_BYTES),
             _ => (MIN_PANELS_FOR_PACKED_LHS, PACKED_LHS_BLOCK_BYTES, budget.max_packed_task_output_bytes),
