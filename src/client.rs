@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 
+use crate::sharded::with_whole_arrays;
 use crate::{
     Buffer, Bundle, Compiled, CustomCallRegistry, Device, DeviceBuffer, Dispatcher, Error, Executable, Module, Platform,
 };
@@ -101,8 +102,13 @@ impl Client {
 
     /// Checks that this machine and the client's device can run the code, loads it and instantiates the custom calls.
     /// Logs the module and the fingerprints through `tracing`, at the level `INFO`.
+    ///
+    /// If Helio has partitioned the module for the CPU, the executable takes and returns whole arrays, and runs each
+    /// partition on a thread. For several replicas, GPUs or processes, use a [`runner::Program`](crate::runner::Program).
     pub fn load(&self, compiled: Compiled) -> Result<Box<dyn Executable>, Error> {
-        compiled.load_on(&self.device, &self.custom_calls)
+        let joins = compiled.platform() == Platform::Cpu && compiled.signature().tiles().is_some();
+        let executable = compiled.load_on(&self.device, &self.custom_calls)?;
+        Ok(if joins { self.device.adopt(with_whole_arrays(executable)) } else { executable })
     }
 
     /// Returns a dispatcher that compiles `module` for the shapes of each call, and keeps at most `capacity` executables.
@@ -149,6 +155,6 @@ impl Client {
     /// the handlers for the CPU, whatever the device is.
     pub fn interpret(&self, module: Module) -> Result<Box<dyn Executable>, Error> {
         let host = if self.device.platform() == Platform::Cpu { self.device.clone() } else { Device::host() };
-        Ok(host.adopt(module.interpreter(&self.custom_calls)?))
+        Ok(host.adopt(with_whole_arrays(module.interpreter(&self.custom_calls)?)))
     }
 }

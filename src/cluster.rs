@@ -116,8 +116,8 @@ impl Cluster {
         let (size, share) = (self.size(), device_count / self.size());
         if device_count == 1 && size > 1 {
             return Err(failed(format!(
-                "a module for one device cannot be shared among {size} processes. Set its count of replicas or, if it \
-                 has shardings, give Helio the module from after XLA's SPMD partitioner"
+                "a module for one device cannot be shared among {size} processes. Set its count of replicas or of \
+                 partitions"
             )));
         }
         if share == 0 || share * size != device_count {

@@ -1,5 +1,7 @@
 //! Compilation, for either platform.
 
+use std::time::Instant;
+
 pub use cpu_backend::{CodegenLevel, CompileOptions, OptPreset};
 use executable_serde::{Build, Input, Package, Program};
 
@@ -47,7 +49,9 @@ pub fn compile_bundle(
 
 fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Error> {
     let module = module.into_ir();
-    let (input, module) = (crate::callbacks::with_source_lines(module.clone()), Input::new(module));
+    let (start, (input, warnings)) = (Instant::now(), crate::sharded::partition_if_needed(module.clone())?);
+    let partitioning = hlo_ir::needs_partitioning(&module).then(|| ("partition", start.elapsed()));
+    let (input, module) = (crate::callbacks::with_source_lines(input), Input::new(module));
     let made = match options.platform() {
         Platform::Gpu => gpu_backend::compile(input, options).map(|made| made.map_program(Program::Gpu)),
         _ => cpu_backend::compile(input, options).map(|made| made.map_program(Program::Cpu)),
@@ -58,7 +62,9 @@ fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Err
     let required_features = if program.has_host_code() { features.map(str::to_owned).collect() } else { Vec::new() };
     let (settings, compiler) = (cpu_backend::settings(options), compiler_versions());
     let build = Build { program, signature, target, required_features, settings, compiler };
-    Ok(Compiled { package: Package::new(module, build).with_debug_info(debug_info), max_instructions, stages })
+    let (package, stages) =
+        (Package::new(module, build).with_debug_info(debug_info), partitioning.into_iter().chain(stages));
+    Ok(Compiled { package, max_instructions, stages: stages.collect(), warnings })
 }
 
 pub(crate) fn compiler_versions() -> String {

@@ -21,6 +21,7 @@ pub struct Compiled {
     #[cfg_attr(not(feature = "compiler"), expect(dead_code, reason = "only the plugin reads it"))]
     pub(crate) max_instructions: Option<u64>,
     pub(crate) stages: Vec<(&'static str, Duration)>,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl Compiled {
@@ -38,7 +39,7 @@ impl Compiled {
     }
 
     pub(crate) fn of_stored(package: Package) -> Self {
-        Self { package, max_instructions: None, stages: Vec::new() }
+        Self { package, max_instructions: None, stages: Vec::new(), warnings: Vec::new() }
     }
 
     /// Maps a file into memory and reads it. Constants are never copied.
@@ -72,6 +73,7 @@ impl Compiled {
         fits.map_err(|error| Error::new(ErrorKind::WrongMachine, error))
     }
 
+    /// Loads the program of one device.
     pub(crate) fn load_on(
         self,
         device: &Device,
@@ -126,7 +128,7 @@ impl Compiled {
         Some(format!("sm_{}", program.compute_capability))
     }
 
-    /// The arrays that the executable takes and returns.
+    /// The arrays that the executable takes and returns on each device.
     pub fn signature(&self) -> &Signature {
         &self.package.build().signature
     }
@@ -155,6 +157,12 @@ impl Compiled {
     /// releases.
     pub fn stage_times(&self) -> &[(&'static str, Duration)] {
         &self.stages
+    }
+
+    /// What the compiler has logged at the level `WARN`; empty if this was read. Public only for the command.
+    #[doc(hidden)]
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// One line, for people, about each difference in the module, the options, the target or the kernels.

@@ -65,6 +65,7 @@ pub mod plugin;
 pub mod profiling;
 mod queue;
 pub mod runner;
+mod sharded;
 
 pub use bundle::{Bundle, BundleEntry};
 #[cfg(feature = "compiler")]

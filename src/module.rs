@@ -103,8 +103,10 @@ impl Module {
     }
 
     pub(crate) fn interpreter(self, custom_calls: &CustomCallRegistry) -> Result<Box<dyn Executable>, Error> {
-        let module = crate::callbacks::with_source_lines(self.0);
-        let load = || hlo_interpreter::Interpreter::new(module, custom_calls).map_err(Error::of_interpreter);
+        let load = || {
+            let module = crate::callbacks::with_source_lines(crate::sharded::partition_if_needed(self.0)?.0);
+            hlo_interpreter::Interpreter::new(module, custom_calls).map_err(Error::of_interpreter)
+        };
         Ok(Box::new(Error::from_panics("loading", load)?))
     }
 
@@ -126,7 +128,7 @@ impl Module {
     }
 
     /// Declares that the SPMD partitioner has run, so that this is the program of one device. Without this, a module of
-    /// several partitions whose shardings say otherwise is refused when it is compiled or interpreted.
+    /// several partitions whose shardings say otherwise is partitioned when it is compiled or interpreted.
     pub fn assume_partitioned(mut self) -> Self {
         self.0.config_mut().is_partitioned = true;
         self

@@ -3,12 +3,16 @@
 pub use cpu_backend::KernelCache;
 pub use executable::{Promise, catch_panic};
 pub use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
+pub use hlo_ir::sharding::Tiles;
 pub use hlo_ir::{OPERAND_TOKENS, RESULT_TOKENS};
 pub use profiler::joint_xspace;
+pub use spmd::{Gathered, OpenPorts};
+
+use hlo_ir::sharding::{Placement, Replication};
 
 use crate::module::mlir;
 use crate::profiling::{ProfileOptions, Subject, XProfProfiler};
-use crate::{Compiled, Device, Error, Module};
+use crate::{Client, Compiled, Device, Error, Executable, Module};
 
 /// What StableHLO's `main` asks of the memory of its arrays, which a module does not keep.
 #[derive(Default)]
@@ -42,6 +46,31 @@ pub fn token_positions(module: &Module) -> [Vec<usize>; 2] {
 /// Gives custom calls the attributes [`OPERAND_TOKENS`] and [`RESULT_TOKENS`].
 pub fn record_token_positions(module: Module) -> Module {
     Module(hlo_ir::record_token_positions(module.into_ir()))
+}
+
+/// Makes the program of one device, unless the module is one already. A client's module of several partitions is over
+/// whole arrays even if it has no sharding.
+pub fn partition(module: Module, open: &OpenPorts) -> Result<(Module, Vec<Gathered>), Error> {
+    if module.ir().config().num_partitions == 1 && !hlo_ir::needs_partitioning(module.ir()) {
+        return Ok((module, Vec::new()));
+    }
+    let partitioned = Error::from_panics("partitioning", || crate::sharded::partition(module.ir(), open))?;
+    Ok((Module(partitioned.module), partitioned.gathers))
+}
+
+/// A module as a binary `HloModuleProto`, without the values of large constants.
+pub fn outline(module: &Module) -> Vec<u8> {
+    hlo_ir::elide_constants(module.ir().clone(), 1024).to_module_proto()
+}
+
+/// The serialized `OpSharding` of an array that every device has.
+pub fn replicated_sharding() -> Vec<u8> {
+    hlo_ir::sharding::Sharding::from(Placement::Untiled(Replication::Replicated)).to_proto()
+}
+
+/// Loads the program of one device, even if it was made from whole arrays.
+pub fn load(client: &Client, compiled: Compiled) -> Result<Box<dyn Executable>, Error> {
+    compiled.load_on(client.device(), client.custom_calls())
 }
 
 /// A rough bound on the instructions of one execution, if every loop's length is known. It is never known for an

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax.experimental.layout import Format, Layout
-from jax.sharding import Mesh, NamedSharding, make_single_device_sharding
+from jax.sharding import make_single_device_sharding
 
 
 def aligned(count, offset_bytes=0):
@@ -130,9 +130,3 @@ def test_statistics_follow_the_arrays_of_a_device():
 def test_the_memory_limit_gives_an_error(run_python):
     done = run_python("jnp.ones(10_000_000).unsafe_buffer_pointer()", check=False, HELIO_MEMORY_LIMIT="1000000")
     assert "RESOURCE_EXHAUSTED" in done.stderr and "the device's limit is 1000000" in done.stderr
-
-
-def test_a_sharded_program_gets_a_clear_error():
-    x = jax.device_put(np.ones(4), NamedSharding(Mesh(jax.devices(), "i"), jax.P("i")))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="sharded over 2 devices, and Helio has no SPMD partitioner"):
-        x + 1

@@ -69,6 +69,7 @@ mod movement;
 mod operand;
 mod random;
 mod reduction;
+mod sharding;
 mod value;
 mod window;
 
@@ -76,6 +77,7 @@ use std::cell::{Cell, RefCell};
 use std::panic::Location;
 use std::{fmt, ptr};
 
+use hlo_ir::sharding::Mesh;
 use hlo_ir::{Alias, Closure, Literal, ModuleBuilder, ModuleConfig, Op, Shape, ShapeError, ValueId};
 
 pub use self::custom_call::CustomCall;
@@ -102,6 +104,7 @@ pub(crate) struct BuildError {
 pub struct Builder {
     id: BuilderId,
     config: ModuleConfig,
+    mesh: Mesh,
     /// The module so far, or the first error.
     state: RefCell<Result<ModuleBuilder, BuildError>>,
     donations: RefCell<Vec<Donation>>,
@@ -121,6 +124,7 @@ impl Builder {
         Self {
             id: BuilderId::unique(),
             config: ModuleConfig::named(name),
+            mesh: Mesh::default(),
             state,
             donations: RefCell::default(),
             channel_count: Cell::new(0),

@@ -1,15 +1,39 @@
-//! The leading axis along which the arrays of several devices are stacked.
+//! The arrays of a whole run, and each device's share of them.
+//!
+//! If Helio has partitioned the module, each replica has whole arrays, of which its devices have tiles. Otherwise each
+//! device has arrays of its own. Several replicas, or several such devices, are stacked along a leading axis.
 
 use std::ops::Range;
 
+use hlo_ir::sharding::Tiles;
+
 use super::failed;
+use crate::sharded::{cut_tile, paste_tile};
 use crate::{ArgumentError, ArrayShape, Buffer, Cluster, Error, Signature};
 
 /// A single device has no such axis.
-pub(super) fn stacked(shape: &ArrayShape, device_count: usize) -> ArrayShape {
-    match device_count {
+pub(super) fn stacked(shape: &ArrayShape, count: usize) -> ArrayShape {
+    match count {
         1 => shape.clone(),
-        _ => ArrayShape::new(shape.element_type(), &[&[device_count][..], shape.dims()].concat()),
+        _ => ArrayShape::new(shape.element_type(), &[&[count][..], shape.dims()].concat()),
+    }
+}
+
+/// Which bytes of a stacked array hold the array of `shape` that `device` has, or has a tile of, and its partition there.
+fn place(shape: &ArrayShape, tiles: Option<&Tiles>, device: usize) -> (Range<usize>, usize) {
+    let partitions = tiles.map_or(1, |tiles| tiles.of_partitions().len());
+    let start = device / partitions * shape.size_bytes();
+    (start..start + shape.size_bytes(), device % partitions)
+}
+
+/// The argument of one device, from the bytes of a parameter's stacked array. It reads only that device's bytes.
+pub fn share(signature: &Signature, parameter: usize, device: usize, stacked: &[u8]) -> Result<Buffer, Error> {
+    let tiles = signature.tiles().map(|tiles| &tiles.parameters[parameter]);
+    let shape = tiles.map_or(&signature.parameters()[parameter], Tiles::whole);
+    let (bytes, partition) = place(shape, tiles, device);
+    match tiles {
+        Some(tiles) => cut_tile(tiles, partition, &stacked[bytes]).map_err(failed),
+        None => Buffer::from_bytes(shape.clone(), &stacked[bytes]).map_err(failed),
     }
 }
 
@@ -19,13 +43,14 @@ pub(super) fn split(
     signature: &Signature,
     devices: Range<usize>,
 ) -> Result<Vec<Vec<Buffer>>, Error> {
-    let parameters = signature.parameters();
+    let whole = signature.whole();
+    let parameters = whole.parameters();
     if arrays.len() != parameters.len() {
         return Err(failed(ArgumentError::WrongCount { expected: parameters.len(), actual: arrays.len() }));
     }
     let mut lists: Vec<Vec<Buffer>> = devices.clone().map(|_| Vec::new()).collect();
     for (parameter, (array, shape)) in arrays.into_iter().zip(parameters).enumerate() {
-        let (expected, actual) = (stacked(shape, signature.device_count()), array.shape().without_layout());
+        let (expected, actual) = (stacked(shape, whole.device_count()), array.shape().without_layout());
         if expected != actual {
             return Err(failed(ArgumentError::WrongShape {
                 parameter,
@@ -34,28 +59,29 @@ pub(super) fn split(
             }));
         }
         for (list, device) in lists.iter_mut().zip(devices.clone()) {
-            let bytes = &array.as_bytes()[device * shape.size_bytes()..][..shape.size_bytes()];
-            list.push(Buffer::from_bytes(shape.clone(), bytes).map_err(failed)?);
+            list.push(share(signature, parameter, device, array.as_bytes())?);
         }
     }
     Ok(lists)
 }
 
-/// Stacks the results of all devices on rank 0. `local` has those of this process's devices.
+/// Puts the results of all devices together on rank 0. `local` has those of this process's devices.
 pub(super) fn gather(cluster: &Cluster, signature: &Signature, local: &[&[Buffer]]) -> Result<Vec<Buffer>, Error> {
-    let mut results = Vec::new();
-    for (position, shape) in signature.results().iter().enumerate() {
-        let size_bytes = shape.size_bytes();
-        let mut all = None;
+    let (mut results, whole) = (Vec::new(), signature.whole());
+    for (position, shape) in whole.results().iter().enumerate() {
+        let (mut all, tiles) = (None, signature.tiles().map(|tiles| &tiles.results[position]));
         if cluster.rank() == 0 {
-            all = Some(Buffer::zeroed(stacked(shape, signature.device_count())).map_err(failed)?);
+            all = Some(Buffer::zeroed(stacked(shape, whole.device_count())).map_err(failed)?);
         }
         for (local_index, arrays) in local.iter().enumerate() {
             let parts = cluster.gather("gathering the results", arrays[position].as_bytes())?;
             let Some(all) = &mut all else { continue };
             for (rank, part) in parts.iter().enumerate() {
-                let device = rank * local.len() + local_index;
-                all.as_bytes_mut()[device * size_bytes..][..size_bytes].copy_from_slice(part);
+                let (bytes, partition) = place(shape, tiles, rank * local.len() + local_index);
+                match tiles {
+                    Some(tiles) => paste_tile(tiles, partition, part, &mut all.as_bytes_mut()[bytes]),
+                    None => all.as_bytes_mut()[bytes].copy_from_slice(part),
+                }
             }
         }
         results.extend(all);

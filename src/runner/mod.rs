@@ -27,6 +27,8 @@ mod value_hashes;
 use std::fmt::Display;
 
 pub use arguments::{ArgumentMode, Arguments};
+#[doc(hidden)]
+pub use device_axis::share;
 pub use options::{Event, OutputMode, RunOptions};
 pub use outcome::Outcome;
 #[doc(hidden)]

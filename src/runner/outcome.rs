@@ -55,8 +55,8 @@ impl Outcome {
         &self.run_times
     }
 
-    /// On rank 0, the results of the last repeat that the [`OutputMode`] asks for. Those of several devices are stacked
-    /// along a leading axis.
+    /// On rank 0, the results of the last repeat that the [`OutputMode`] asks for. Those of several devices are put
+    /// together as [`Program::stacked_parameters`](super::Program::stacked_parameters) are.
     pub fn results(&self) -> Option<&[Buffer]> {
         let only = self.local.first().map(|(_, results)| results);
         self.stacked.as_ref().or(only).filter(|_| self.rank == 0).map(Vec::as_slice)

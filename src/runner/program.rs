@@ -89,9 +89,10 @@ impl<'a> Program<'a> {
     }
 
     /// The parameters with, if there are several devices, a leading axis indexed by
-    /// `replica * num_partitions + partition`.
+    /// `replica * num_partitions + partition`. If Helio has partitioned the module, they are the whole arrays, with a
+    /// leading axis only if there are several replicas.
     pub fn stacked_parameters(&self) -> Vec<ArrayShape> {
-        let signature = self.signature();
+        let signature = self.signature().whole();
         signature.parameters().iter().map(|shape| device_axis::stacked(shape, signature.device_count())).collect()
     }
 

@@ -180,16 +180,3 @@ fn groups_must_fit_the_counts_of_devices() {
     assert!(pair.clone().with_device_counts(Some(0), None).is_err());
     assert_eq!(helio::compile(on(pair, 2), &CompileOptions::default()).unwrap().signature().device_count(), 2);
 }
-
-#[test]
-fn a_module_that_needs_the_partitioner_is_refused() {
-    let module = parse(
-        "HloModule m, num_partitions=2
-        ENTRY main { x = f32[4] parameter(0), sharding={devices=[2]<=[2]}  y = f32[4] negate(x) }",
-    );
-    let message = refusal(module.clone());
-    assert!(message.starts_with("x is sharded") && message.contains("compile().as_text()"), "{message}");
-    helio::compile(module.assume_partitioned(), &CompileOptions::default()).unwrap();
-    let manual = "ENTRY main { x = f32[4] parameter(0)  y = f32[2] custom-call(x), custom_call_target=\"SPMDFullToShardShape\" }";
-    assert!(Module::from_text(manual).unwrap_err().to_string().contains("still needs the SPMD partitioner"));
-}

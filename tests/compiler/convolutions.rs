@@ -123,6 +123,9 @@ fn a_depthwise_convolution_after_a_product_needs_no_padded_copy() {
                       dim_labels=b01f_01io->b01f, feature_group_count={channels} }}"
         );
         crate::support::assert_agrees_with_interpreter(&text, &crate::support::small_integers(&text), 0.0);
-        assert!(!crate::support::dumped(&text, "thunks.txt").contains(&format!(":{}", 32 * 32 * channels * 4)), "{text}");
+        assert!(
+            !crate::support::dumped(&text, "thunks.txt").contains(&format!(":{}", 32 * 32 * channels * 4)),
+            "{text}"
+        );
     }
 }

@@ -31,5 +31,6 @@ mod regressions;
 mod runner;
 mod runtime;
 mod scan;
+mod sharded;
 mod short_rows;
 mod support;

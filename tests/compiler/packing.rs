@@ -36,14 +36,14 @@ fn thunks(text: &str) -> String {
 fn dot(element: &str, rows: usize, weights: &str) -> String {
     let sum = if element == "u8" { "s32" } else { "f32" };
     let (stored, view, depth) = match weights {
-        "plain" => ("72,128", "reshape(wide)", 0),
-        "transposed" => ("128,72", "transpose(wide), dimensions={1,0}", 0),
-        _ => ("128,72", "reshape(wide)", 1),
+        "plain" => ("80,128", "reshape(wide)", 0),
+        "transposed" => ("128,80", "transpose(wide), dimensions={1,0}", 0),
+        _ => ("128,80", "reshape(wide)", 1),
     };
-    let shape = if depth == 0 { "72,128" } else { "128,72" };
+    let shape = if depth == 0 { "80,128" } else { "128,80" };
     format!(
-        "e {{ q = {element}[{stored}] parameter(0)  x = {}[{rows},72] parameter(1)
-              wide = {sum}[{stored}] convert(q)  w = {sum}[{shape}] {view}  y = {sum}[{rows},72] convert(x)
+        "e {{ q = {element}[{stored}] parameter(0)  x = {}[{rows},80] parameter(1)
+              wide = {sum}[{stored}] convert(q)  w = {sum}[{shape}] {view}  y = {sum}[{rows},80] convert(x)
               z = {sum}[{rows},128] dot(y, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{{depth}}} }}",
         if sum == "s32" { "s8" } else { "f32" }
     )

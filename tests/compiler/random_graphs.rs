@@ -10,7 +10,7 @@ use crate::generator;
 use crate::gpu::simulated;
 use crate::support::{NARROWER_TARGETS, PRESETS, Random, arguments, compiled, difference, interpreted, parse, run};
 
-fn config() -> ProptestConfig {
+pub(crate) fn config() -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
 

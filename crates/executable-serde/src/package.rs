@@ -249,19 +249,5 @@ impl Package {
 }
 
 fn without_large_constants(module: Module) -> Module {
-    let is_large = |op: &Op| matches!(op, Op::Constant(literal) if literal.bytes().len() > MAX_SOURCE_CONSTANT_BYTES);
-    let (config, computations, entry) = module.into_parts();
-    let computations = computations.into_iter().map(|computation| {
-        if !computation.instructions().iter().any(|instruction| is_large(&instruction.op)) {
-            return computation;
-        }
-        let (name, root, mut instructions) =
-            (computation.name().clone(), computation.root(), computation.into_instructions());
-        instructions
-            .iter_mut()
-            .filter(|constant| is_large(&constant.op))
-            .for_each(|large| large.op = Op::ElidedConstant);
-        Computation::new(name, instructions, root)
-    });
-    Module::new(config, computations.collect(), entry)
+    hlo_ir::elide_constants(module, MAX_SOURCE_CONSTANT_BYTES)
 }

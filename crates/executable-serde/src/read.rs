@@ -6,6 +6,7 @@ use cpu_runtime::program::{
 };
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
+use hlo_ir::sharding::{PortTiles, Tiles};
 use hlo_ir::{ArrayShape, ElementType, FftType};
 use prost::Message;
 use runtime_core::MAX_NESTING;
@@ -57,11 +58,24 @@ fn shape(shape: wire::Shape) -> Result<ArrayShape> {
 }
 
 pub(crate) fn signature(signature: wire::Signature) -> Result<Signature> {
-    let wire::Signature { parameters, results, aliases, num_replicas, num_partitions } = signature;
+    let wire::Signature { parameters, results, aliases, num_replicas, num_partitions, tiles } = signature;
     let [replicas, partitions] = [num_replicas, num_partitions].map(|count| count.unwrap_or(1) as usize);
     let aliases: Vec<_> = aliases.iter().map(|alias| (alias.result as usize, alias.parameter as usize)).collect();
+    let mut tiles = each(tiles, self::tiles)?;
+    let tiles = (!tiles.is_empty()).then(|| {
+        let results = tiles.split_off(parameters.len().min(tiles.len()));
+        PortTiles { parameters: tiles, results }.into()
+    });
     let signature = Signature::new(&each(parameters, shape)?, &each(results, shape)?, &aliases);
-    signature.and_then(|signature| signature.with_device_counts(replicas, partitions)).map_err(malformed)
+    signature
+        .and_then(|signature| signature.with_device_counts(replicas, partitions)?.with_tiles(tiles))
+        .map_err(malformed)
+}
+
+fn tiles(wire::Tiles { whole, counts, of_partitions }: wire::Tiles) -> Result<Tiles> {
+    let whole = shape(required(whole, "whole array")?)?.without_layout();
+    Tiles::new(whole, sizes(&counts).into(), sizes(&of_partitions))
+        .ok_or_else(|| malformed("an array's tiles do not cover it"))
 }
 
 pub(crate) fn named(signature: Signature, parameters: Vec<String>, results: Vec<String>) -> Result<Signature> {

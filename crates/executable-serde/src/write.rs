@@ -68,7 +68,15 @@ pub(crate) fn signature(signature: &Signature) -> wire::Signature {
     let alias = |result| {
         Some(wire::signature::Alias { result: result as u64, parameter: signature.aliased_parameter(result)? as u64 })
     };
+    let numbers = |sizes: &[usize]| sizes.iter().map(|&size| size as u64).collect();
+    let tiles = signature.tiles().into_iter().flat_map(|tiles| tiles.parameters.iter().chain(&tiles.results));
+    let tiles = tiles.map(|tiles| wire::Tiles {
+        whole: Some(shape(tiles.whole())),
+        counts: numbers(tiles.counts()),
+        of_partitions: numbers(tiles.of_partitions()),
+    });
     wire::Signature {
+        tiles: tiles.collect(),
         parameters: signature.parameters().iter().map(shape).collect(),
         results: signature.results().iter().map(shape).collect(),
         aliases: (0..signature.results().len()).filter_map(alias).collect(),

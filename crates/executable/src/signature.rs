@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hlo_ir::limits::MAX_DEVICES;
+use hlo_ir::sharding::{PortTiles, Tiles};
 use hlo_ir::{ArrayShape, Label, Module, Shape};
 
 use crate::{Argument, BufferViewMut, Parameters, numbered};
@@ -16,6 +17,7 @@ pub struct Signature {
     aliased_parameters: Vec<Option<usize>>,
     num_replicas: usize,
     num_partitions: usize,
+    tiles: Option<Arc<PortTiles>>,
     parameter_names: Label<Arc<[Option<String>]>>,
     result_names: Label<Arc<[Option<String>]>>,
 }
@@ -31,6 +33,8 @@ pub enum SignatureError {
     DanglingAlias { entry: usize },
     #[error("{num_replicas} replicas of {num_partitions} partitions are not between 1 and {MAX_DEVICES} devices")]
     DeviceCount { num_replicas: usize, num_partitions: usize },
+    #[error("the arrays of a device are not the parts of the whole arrays")]
+    BadTiles,
 }
 
 /// How arguments or outputs differ from a [`Signature`].
@@ -102,6 +106,7 @@ impl Signature {
             aliased_parameters,
             num_replicas: 1,
             num_partitions: 1,
+            tiles: None,
             parameter_names: Label::default(),
             result_names: Label::default(),
         })
@@ -118,6 +123,38 @@ impl Signature {
             Some(1..=MAX_DEVICES) => Ok(Self { num_replicas, num_partitions, ..self }),
             _ => Err(SignatureError::DeviceCount { num_replicas, num_partitions }),
         }
+    }
+
+    /// Says of which whole arrays those of a device are parts.
+    #[doc(hidden)]
+    pub fn with_tiles(self, tiles: Option<Arc<PortTiles>>) -> Result<Self, SignatureError> {
+        let fit = |all: &[Tiles], parts: &[ArrayShape]| {
+            all.iter().map(Tiles::part).eq(parts.iter().cloned())
+                && all.iter().all(|tiles| tiles.of_partitions().len() == self.num_partitions)
+        };
+        match &tiles {
+            Some(tiles) if !fit(&tiles.parameters, &self.parameters) || !fit(&tiles.results, &self.results) => {
+                Err(SignatureError::BadTiles)
+            }
+            _ => Ok(Self { tiles, ..self }),
+        }
+    }
+
+    /// Present if Helio has partitioned the module.
+    #[doc(hidden)]
+    pub fn tiles(&self) -> Option<&PortTiles> {
+        self.tiles.as_deref()
+    }
+
+    /// If Helio has partitioned the module, the signature of one partition that has the whole arrays. Otherwise, this
+    /// one.
+    #[doc(hidden)]
+    pub fn whole(&self) -> Self {
+        let Some(tiles) = &self.tiles else { return self.clone() };
+        let [parameters, results] = [&tiles.parameters, &tiles.results]
+            .map(|all| Vec::from_iter(all.iter().map(|tiles| tiles.whole().clone())));
+        let aliased_parameters = vec![None; results.len()];
+        Self { parameters, results, aliased_parameters, num_partitions: 1, tiles: None, ..self.clone() }
     }
 
     /// The signature of the entry computation.
@@ -139,7 +176,8 @@ impl Signature {
         let leaves = |shape: &Shape| shape.leaves().into_iter().cloned().collect::<Vec<_>>();
         Self::new(&leaves(&parameters), &leaves(entry.result_shape()), &aliases)?
             .with_names(module.parameter_names(), module.result_names())
-            .with_device_counts(module.config().replica_count, module.config().num_partitions)
+            .with_device_counts(module.config().replica_count, module.config().num_partitions)?
+            .with_tiles(module.config().tiles.clone())
     }
 
     /// The arrays that the executable takes, on each device.

@@ -61,6 +61,9 @@ fn as_written(module: &Module) -> blake3::Hash {
     if config.is_partitioned {
         encoder.bytes(b"partitioned");
     }
+    if let Some(meshes) = config.meshes.text() {
+        encoder.bytes(meshes.as_bytes());
+    }
     for name in &config.result_names {
         encoder.bytes(name.as_deref().unwrap_or_default().as_bytes());
     }

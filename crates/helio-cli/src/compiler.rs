@@ -119,6 +119,7 @@ impl CompilerFlags {
         } else {
             preparation.timed(|_| helio::compile(module, &options))?
         };
+        compiled.warnings().iter().for_each(|warning| crate::note(format_args!("warning: {warning}")));
         preparation.stages.extend(compiled.stage_times());
         Ok(compiled)
     }

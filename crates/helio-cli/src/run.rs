@@ -248,7 +248,8 @@ fn run_file(path: &Path, flags: &Flags, cluster: &Cluster, table: &mut ProfileTa
         let arguments = match read_arguments {
             Some(arrays) => Arguments::Stacked(arrays),
             None if flags.arguments.are_given() => {
-                Arguments::Stacked(flags.arguments.read(Parameters::of(signature), signature.device_count())?)
+                let whole = signature.whole();
+                Arguments::Stacked(flags.arguments.read(Parameters::of(&whole), whole.device_count())?)
             }
             None => flags.arguments.without_files(saved_arguments),
         };

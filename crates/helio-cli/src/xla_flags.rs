@@ -7,11 +7,6 @@ const ADVICE: &[(&[&str], &str)] = &[
         &["enable_mock_nccl", "run_single_shard_id"],
         "run without a launcher: all devices are then threads of one process, with real collectives",
     ),
-    (
-        &["use_spmd_partitioning", "use_shardy_partitioner"],
-        "Helio has no partitioner; run XLA's partitioned module, such as JAX's `lower(...).compile().as_text()`, with \
-         --is_spmd_partitioned_module",
-    ),
     (&["compile_as_stablehlo"], "leave it out: Helio compiles HLO directly"),
     (&["use_layouts_from_hlo_module", "force_auto_layout"], "leave it out: arguments and results are always row-major"),
     (
@@ -53,13 +48,17 @@ const ADVICE: &[(&[&str], &str)] = &[
     (&["xla_*"], "of XLA's debug options, Helio takes only those in --help; --opt_preset chooses how it optimizes"),
 ];
 
-/// XLA's ways of asking for nothing, which scripts that wrap its runner pass.
+/// XLA's ways of asking for nothing, or for what Helio does anyway, which scripts that wrap its runner pass.
 pub(crate) const DEFAULTS: &[&str] = &[
     "--append_profile_to_csv_file=",
     "--dump_output_literal_to=",
     "--enable_mock_nccl=false",
+    "--use_shardy_partitioner",
     "--use_shardy_partitioner=false",
+    "--use_shardy_partitioner=true",
+    "--use_spmd_partitioning",
     "--use_spmd_partitioning=false",
+    "--use_spmd_partitioning=true",
     "--xla_dump_to=",
     "--xla_gpu_dump_xspace_to=",
 ];

@@ -1,5 +1,6 @@
 //! Compiles programs, and loads them on devices.
 
+use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 
 use helio::{Module, plugin};
@@ -15,6 +16,9 @@ use crate::{ffi, layout, lock, wire};
 /// A program of at most this many instructions runs on the caller's thread. It then takes about as long as handing it
 /// to the queue's thread and waking the caller would, which is some tens of microseconds.
 const MAX_QUICK_INSTRUCTIONS: u64 = 250_000;
+
+/// A smaller array costs too little to gather for a warning to be of use.
+const MIN_REPORTED_GATHER_BYTES: usize = 1 << 20;
 
 pub(crate) struct Loaded {
     pub(crate) client: Arc<Client>,
@@ -37,13 +41,14 @@ impl Loaded {
         let signature = program.compiled.signature();
         let devices = assigned_devices(client, request, signature.device_count())?;
         let with_handlers = ffi::registry::client_for(client, &program.compiled.custom_call_targets())?;
-        let executable = with_handlers.as_ref().unwrap_or(&client.helio).load(program.compiled.clone())?;
+        let executable = plugin::load(with_handlers.as_ref().unwrap_or(&client.helio), program.compiled.clone())?;
         let mut is_donated = vec![false; signature.parameters().len()];
         let aliased = (0..signature.results().len()).filter_map(|result| signature.aliased_parameter(result));
         aliased.for_each(|parameter| is_donated[parameter] = true);
+        let partitions = signature.num_partitions() as i32;
         Ok(Owned::new(Self {
             client: Arc::clone(client),
-            logical_ids: (0..devices.len() as i32).map(|replica| [replica, 0]).collect(),
+            logical_ids: (0..devices.len() as i32).map(|number| [number / partitions, number % partitions]).collect(),
             devices,
             is_donated,
             is_quick: program.max_instructions().is_some_and(|count| count <= MAX_QUICK_INSTRUCTIONS),
@@ -68,17 +73,20 @@ impl Loaded {
         if self.devices.is_empty() {
             return Vec::new();
         }
-        let partitions =
-            vec![wire::Partition { device_ids: self.devices.iter().map(|device| device.id.into()).collect() }];
-        wire::DeviceAssignment { replica_count: self.devices.len() as i32, partition_count: 1, partitions }
-            .encode_to_vec()
+        let signature = self.program.compiled.signature();
+        let (replica_count, count) = (signature.num_replicas() as i32, signature.num_partitions());
+        let partition = |first| wire::Partition {
+            device_ids: self.devices[first..].iter().step_by(count).map(|device| device.id.into()).collect(),
+        };
+        let partitions = (0..count).map(partition).collect();
+        wire::DeviceAssignment { replica_count, partition_count: count as i32, partitions }.encode_to_vec()
     }
 }
 
 fn assigned_devices(client: &Client, request: &wire::CompileOptions, count: usize) -> Result<Vec<&'static Device>> {
     let ids: Vec<i64> = match request.build.as_ref().and_then(|build| build.assignment.as_ref()) {
         _ if request.is_portable && count == 1 => return Ok(Vec::new()),
-        Some(assignment) => assignment.partitions.iter().flat_map(|partition| &partition.device_ids).copied().collect(),
+        Some(assignment) => assignment.by_replica(),
         None => (0..count as i64).collect(),
     };
     if ids.len() != count {
@@ -92,14 +100,20 @@ fn decode_options(bytes: &[u8]) -> Result<wire::CompileOptions> {
         .map_err(|cause| Error::invalid(format!("the compile options are damaged: {cause}")))
 }
 
-fn refuse_partitions(count: usize) -> Result<()> {
-    if count <= 1 {
-        return Ok(());
+fn partition(module: Module, request: &wire::CompileOptions) -> Result<Module> {
+    // To XLA, an empty list allows nothing.
+    let flags = |listed: fn(&wire::BuildOptions) -> &Vec<bool>| {
+        request.build.as_ref().map(listed).filter(|flags| !flags.is_empty()).cloned().unwrap_or_else(|| vec![false])
+    };
+    let open = plugin::OpenPorts {
+        parameters: flags(|build| &build.open_parameters),
+        results: flags(|build| &build.open_results),
+    };
+    let (module, gathers) = plugin::partition(module, &open)?;
+    for gather in gathers.iter().filter(|gather| gather.size_bytes() >= MIN_REPORTED_GATHER_BYTES) {
+        _ = writeln!(io::stderr(), "helio: warning: {gather}");
     }
-    Err(Error::unimplemented(format!(
-        "the program is sharded over {count} devices, and Helio has no SPMD partitioner. Put its arguments on one \
-         device, or run it on XLA with the devices of `jax.devices(\"xla\")`"
-    )))
+    Ok(module)
 }
 
 /// Reads a module, and the kind of memory that each of its results asks for.
@@ -141,21 +155,22 @@ pub(crate) fn compile(args: &mut Compile) -> Result<()> {
     let count = |count: i64| usize::try_from(count).ok().filter(|&count| count > 0);
     let [num_replicas, num_partitions] =
         request.build.as_ref().map_or([None; 2], |build| [build.num_replicas, build.num_partitions].map(count));
-    refuse_partitions(num_partitions.unwrap_or(1))?;
 
     let source = args.source.read()?.ok_or_else(|| Error::invalid("the program is null"))?;
     let (module, result_memory_kinds) = read_module(&source)?;
     let module = module.with_device_counts(num_replicas, num_partitions)?;
     let [parameter_tokens, result_tokens] = plugin::token_positions(&module)
         .map(|positions| positions.into_iter().map(|position| position as u64).collect());
-    let compiled = helio::compile(plugin::record_token_positions(module), &options)?;
-    refuse_partitions(compiled.signature().num_partitions())?;
+    let module = partition(plugin::record_token_positions(module), &request)?;
+    let partitioned_module = (module.signature().num_partitions() > 1).then(|| plugin::outline(&module));
+    let compiled = helio::compile(module, &options)?;
     let interface = wire::Interface {
         parameter_tokens,
         result_tokens,
         result_memory_kinds,
         max_instructions: plugin::max_instructions(&compiled),
         compile_options: compile_options.to_vec(),
+        partitioned_module,
     };
     args.loaded.finish(Loaded::new(client, Program::new(compiled, interface)?, &request)?)
 }

@@ -3,6 +3,7 @@
 use std::sync::OnceLock;
 
 use helio::ArrayShape;
+use helio::plugin::{Tiles, replicated_sharding};
 
 use crate::abi::{Address, CountedView, View};
 use crate::device::{MEMORY_KINDS, memory_kind_id};
@@ -31,6 +32,8 @@ pub(crate) struct Port {
 pub(crate) struct Ports {
     ports: Vec<Port>,
     shapes: Vec<ArrayShape>,
+    /// The serialized `OpSharding` of each port, if there are several partitions.
+    shardings: Vec<Vec<u8>>,
     tables: OnceLock<Tables>,
 }
 
@@ -43,6 +46,8 @@ struct Tables {
     layouts: Vec<&'static Layout>,
     kind_names: Vec<Address>,
     kind_lengths: Vec<usize>,
+    shardings: Vec<Address>,
+    sharding_lengths: Vec<usize>,
 }
 
 /// A list of lists: their number, their contents, and the length of each.
@@ -54,7 +59,7 @@ pub(crate) struct Ragged {
 }
 
 impl Ragged {
-    pub(crate) const ABSENT: Self = Self { count: 0, contents: Address::NULL, lengths: Address::NULL };
+    const ABSENT: Self = Self { count: 0, contents: Address::NULL, lengths: Address::NULL };
 
     fn new<T>(contents: &[T], lengths: &[usize]) -> Self {
         Self { count: lengths.len(), contents: Address::of(contents), lengths: Address::of(lengths) }
@@ -68,7 +73,15 @@ impl Ports {
             Ok(Port { array, memory_kind_id })
         };
         let ports = with_tokens(0..shapes.len(), tokens)?.into_iter().enumerate().map(port).collect::<Result<_>>()?;
-        Ok(Self { ports, shapes: shapes.to_vec(), tables: OnceLock::new() })
+        Ok(Self { ports, shapes: shapes.to_vec(), shardings: Vec::new(), tables: OnceLock::new() })
+    }
+
+    pub(crate) fn with_tiles(self, tiles: &[Tiles]) -> Self {
+        let of_array = |array: usize| tiles[array].to_sharding().to_proto();
+        Self {
+            shardings: self.iter().map(|port| port.array.map_or_else(replicated_sharding, of_array)).collect(),
+            ..self
+        }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -96,6 +109,8 @@ impl Ports {
                 tables.kind_names.push(Address::of(kind));
                 tables.kind_lengths.push(kind.len());
             }
+            (tables.shardings, tables.sharding_lengths) =
+                self.shardings.iter().map(|proto| (Address::of(&proto[..]), proto.len())).unzip();
             tables
         })
     }
@@ -110,6 +125,13 @@ impl Ports {
 
     pub(crate) fn layouts(&self) -> CountedView {
         CountedView::of(&self.tables().layouts)
+    }
+
+    pub(crate) fn shardings(&self) -> Ragged {
+        match self.shardings.is_empty() {
+            true => Ragged::ABSENT,
+            false => Ragged::new(&self.tables().shardings, &self.tables().sharding_lengths),
+        }
     }
 
     pub(crate) fn memory_kinds(&self) -> Ragged {

@@ -26,8 +26,11 @@ pub(crate) struct Program {
 impl Program {
     pub(crate) fn new(compiled: Compiled, interface: wire::Interface) -> Result<Arc<Self>> {
         let signature = compiled.signature();
-        let parameters = Ports::new(signature.parameters(), &interface.parameter_tokens, &[])?;
-        let results = Ports::new(signature.results(), &interface.result_tokens, &interface.result_memory_kinds)?;
+        let mut parameters = Ports::new(signature.parameters(), &interface.parameter_tokens, &[])?;
+        let mut results = Ports::new(signature.results(), &interface.result_tokens, &interface.result_memory_kinds)?;
+        if let Some(tiles) = signature.tiles().filter(|_| signature.num_partitions() > 1) {
+            (parameters, results) = (parameters.with_tiles(&tiles.parameters), results.with_tiles(&tiles.results));
+        }
         let (fingerprint, cost) = Default::default();
         Ok(Arc::new(Self { compiled, parameters, results, interface, fingerprint, cost }))
     }
@@ -76,11 +79,15 @@ impl Program {
         Self::new(unsafe { Compiled::from_bytes(file.to_vec())? }, interface)
     }
 
-    /// The optimized module as an `HloModuleProtoWithConfig`.
+    /// The optimized module as an `HloModuleProtoWithConfig`. A partitioned one is shown before the passes, which turn its
+    /// collectives into forms of Helio's own.
     fn optimized_proto(&self) -> Result<Vec<u8>> {
-        let (module, signature) =
-            (plugin::optimized_module(&self.compiled)?.to_module_proto(), self.compiled.signature());
-        let written = wire::Module::decode(&*module).expect("Helio has just written this");
+        let module = match &self.interface.partitioned_module {
+            Some(partitioned) => partitioned.clone(),
+            None => plugin::optimized_module(&self.compiled)?.to_module_proto(),
+        };
+        let damaged = |cause| Error::invalid(format!("the executable's module is damaged: {cause}"));
+        let (written, signature) = (wire::Module::decode(&*module).map_err(damaged)?, self.compiled.signature());
         let config = wire::ModuleConfig {
             program_shape: written.program_shape,
             num_replicas: signature.num_replicas() as i64,

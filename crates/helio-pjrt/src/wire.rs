@@ -24,6 +24,11 @@ pub(crate) struct BuildOptions {
     pub(crate) num_partitions: i64,
     #[prost(message, tag = "9")]
     pub(crate) assignment: Option<DeviceAssignment>,
+    /// Whether each result may get a sharding by propagation. One flag stands for all.
+    #[prost(bool, repeated, tag = "12")]
+    pub(crate) open_results: Vec<bool>,
+    #[prost(bool, repeated, tag = "18")]
+    pub(crate) open_parameters: Vec<bool>,
 }
 
 #[derive(Message, PartialEq)]
@@ -41,6 +46,16 @@ pub(crate) struct DeviceAssignment {
     pub(crate) partition_count: i32,
     #[prost(message, repeated, tag = "3")]
     pub(crate) partitions: Vec<Partition>,
+}
+
+impl DeviceAssignment {
+    /// The devices in Helio's order, which lists all partitions of one replica after another.
+    pub(crate) fn by_replica(&self) -> Vec<i64> {
+        let replicas = self.partitions.iter().map(|partition| partition.device_ids.len()).max().unwrap_or(0);
+        let of_replica =
+            |replica| self.partitions.iter().filter_map(move |partition| partition.device_ids.get(replica));
+        (0..replicas).flat_map(of_replica).copied().collect()
+    }
 }
 
 #[derive(Message)]
@@ -93,4 +108,7 @@ pub(crate) struct Interface {
     /// The `CompileOptionsProto` that the program was compiled with.
     #[prost(bytes, tag = "5")]
     pub(crate) compile_options: Vec<u8>,
+    /// If there are several partitions, the `HloModuleProto` of one, without the values of large constants.
+    #[prost(bytes, optional, tag = "6")]
+    pub(crate) partitioned_module: Option<Vec<u8>>,
 }

@@ -37,6 +37,13 @@ pub struct PadDim {
     pub interior: usize,
 }
 
+impl PadDim {
+    /// The window of one element that reads this padding.
+    pub fn as_window(&self) -> WindowDim {
+        WindowDim { pad_low: self.low, pad_high: self.high, base_dilation: self.interior + 1, ..WindowDim::of_size(1) }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WindowDim {
     pub size: usize,
@@ -231,7 +238,7 @@ pub struct CustomCall {
 
 impl CustomCall {
     /// Whether this only annotates its operand with a sharding or a placement, so that on one device it is a copy.
-    /// The verifier checks that it has one operand, shaped like the result.
+    /// The verifier checks that it has one operand, shaped like the result, unless it is a manual border.
     pub fn is_identity(&self) -> bool {
         match self.target.as_str() {
             "Sharding" | "SPMDFullToShardShape" | "SPMDShardToFullShape" | "LayoutConstraint" => true,
@@ -239,6 +246,11 @@ impl CustomCall {
             "xla.sdy.ShardingGroup" => false,
             other => other.starts_with("xla.sdy."),
         }
+    }
+
+    /// Whether this enters or leaves a region in which the user's code manages each device's part.
+    pub fn is_manual_border(&self) -> bool {
+        self.is_sharding_request() && self.target.ends_with("Shape")
     }
 
     /// Whether this is addressed to the SPMD partitioner, which removes it.

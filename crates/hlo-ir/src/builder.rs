@@ -196,6 +196,12 @@ impl ModuleBuilder {
         Ok(self.finish(name, draft, root))
     }
 
+    /// Adds a finished computation, whose callees belong to this builder.
+    pub fn import(&mut self, computation: Computation) -> ComputationId {
+        self.computations.push(computation);
+        ComputationId::new(self.computations.len() - 1)
+    }
+
     /// Returns a tuple of the closure's results.
     pub fn call(&mut self, closure: Closure, arguments: &[ValueId]) -> Result<ValueId> {
         let operands = [arguments, &closure.draft.captures].concat();
@@ -235,12 +241,17 @@ impl ModuleBuilder {
     }
 
     /// The entry returns the only result, or a tuple of them. The module is yet to be verified.
-    pub fn into_module(mut self, config: ModuleConfig, results: &[ValueId]) -> Result<Module> {
+    pub fn into_module(self, config: ModuleConfig, results: &[ValueId]) -> Result<Module> {
+        self.into_named_module(config, "main", results)
+    }
+
+    /// Like [`Self::into_module`], with an entry whose name starts with `name`.
+    pub fn into_named_module(mut self, config: ModuleConfig, name: &str, results: &[ValueId]) -> Result<Module> {
         ensure!(self.open.len() == 1, "the module is built inside a closure");
         let results = results.iter().map(|&result| self.local(result)).collect::<Result<_>>()?;
         let mut draft = self.open.remove(0);
         let root = draft.push_root(results);
-        let entry = self.finish("main", draft, root);
+        let entry = self.finish(name, draft, root);
         Ok(Module::new(config, self.computations, entry))
     }
 

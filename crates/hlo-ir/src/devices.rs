@@ -7,10 +7,6 @@ use crate::collective::IdSpace;
 use crate::infer::{ensure, resized};
 use crate::{Collective, CollectiveKind, Computation, Instruction, Module, ModuleConfig, Op, ShapeError};
 
-pub(crate) const NEEDS_PARTITIONER: &str = "the module still needs the SPMD partitioner, which Helio does not have. \
-    Give it the partitioned module: from JAX, `jax.jit(f).lower(*args).compile().as_text()`; or run with \
-    XLA_FLAGS=\"--xla_dump_to=DIR --xla_dump_hlo_pass_re=spmd-partition\" and take the file from after that pass";
-
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum DeviceError {
@@ -19,9 +15,7 @@ pub enum DeviceError {
          --num_replicas and --num_partitions set the counts"
     )]
     Groups { instruction: Arc<str>, cause: ShapeError, replicas: usize, partitions: usize },
-    #[error(
-        "{instruction} is sharded, so {NEEDS_PARTITIONER}. If this is that module, pass --is_spmd_partitioned_module"
-    )]
+    #[error("{instruction} needs the SPMD partitioner, although the module is said to be partitioned")]
     NeedsPartitioner { instruction: Arc<str> },
 }
 
@@ -45,11 +39,22 @@ pub fn check_devices(module: &Module) -> Result<(), DeviceError> {
     Ok(())
 }
 
+/// Whether a module is about whole arrays, and has yet to become the program of one device.
+pub fn needs_partitioning(module: &Module) -> bool {
+    !module.config().is_partitioned && unpartitioned_instruction(module).is_some()
+}
+
 fn unpartitioned_instruction(module: &Module) -> Option<&Instruction> {
-    if module.config().num_partitions == 1 || module.config().is_partitioned {
-        return None;
-    }
     let all = || module.computations().iter().flat_map(Computation::instructions);
+    if module.config().num_partitions == 1 || module.config().is_partitioned {
+        // Any other request is then a copy.
+        return module.computations().iter().find_map(|computation| {
+            computation.instructions().iter().find(|found| {
+                matches!(&found.op, Op::CustomCall(call) if call.is_manual_border())
+                    && !matches!(found.operands[..], [only] if computation[only].shape.is_compatible(&found.shape))
+            })
+        });
+    }
     // The partitioner removes these calls, but may leave shardings on the parameters and the result.
     let request = all().find(|found| matches!(&found.op, Op::CustomCall(call) if call.is_sharding_request()));
     let has_been_partitioned = module.entry().name().contains("_spmd")

@@ -1,4 +1,4 @@
-//! Made-up values for the constants that a dump left out.
+//! Constants whose values are left out, as in a dump.
 
 use crate::{ArrayShape, Computation, Literal, Module, Op};
 
@@ -12,6 +12,25 @@ pub struct FillError {
 pub fn has_elided_constants(module: &Module) -> bool {
     let mut instructions = module.computations().iter().flat_map(Computation::instructions);
     instructions.any(|instruction| matches!(instruction.op, Op::ElidedConstant))
+}
+
+/// Leaves out the values of the constants that have more than `max_bytes`.
+pub fn elide_constants(module: Module, max_bytes: usize) -> Module {
+    let is_large = |op: &Op| matches!(op, Op::Constant(literal) if literal.bytes().len() > max_bytes);
+    let (config, computations, entry) = module.into_parts();
+    let computations = computations.into_iter().map(|computation| {
+        if !computation.instructions().iter().any(|instruction| is_large(&instruction.op)) {
+            return computation;
+        }
+        let (name, root, mut instructions) =
+            (computation.name().clone(), computation.root(), computation.into_instructions());
+        instructions
+            .iter_mut()
+            .filter(|constant| is_large(&constant.op))
+            .for_each(|large| large.op = Op::ElidedConstant);
+        Computation::new(name, instructions, root)
+    });
+    Module::new(config, computations.collect(), entry)
 }
 
 /// Gives every `constant({...})` of a verified module values that are the same in every run: floats between 0 and 1,

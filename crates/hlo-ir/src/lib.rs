@@ -26,19 +26,20 @@ pub mod sharding;
 mod spelling;
 mod stack_frames;
 mod text;
+mod tiles;
 mod verify;
 
 pub use attributes::*;
 pub use backend_config::{Attribute, AttributeError, Attributes};
 pub use builder::{Closure, ModuleBuilder, ValueId};
 pub use collective::{Collective, CollectiveKind};
-pub use devices::{DeviceError, check_devices};
+pub use devices::{DeviceError, check_devices, needs_partitioning};
 pub use edit::{
     OPERAND_TOKENS, OUTFEED_SINK, RESULT_TOKENS, bind_parameters, edit_custom_calls, find_feed, force_trip_counts,
     isolate_instructions, record_token_positions, remove_feeds, token_positions,
 };
 pub use element_type::{ElementKind, ElementType, FloatFormat, SpecialValues};
-pub use elided::{FillError, fill_elided_constants, has_elided_constants};
+pub use elided::{FillError, elide_constants, fill_elided_constants, has_elided_constants};
 pub use infer::{ShapeError, infer_shape};
 pub use literal::Literal;
 pub use module::{

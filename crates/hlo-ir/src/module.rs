@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::sharding::{Sharding, ShardySharding};
+use crate::sharding::{MeshTable, PortTiles, Sharding, ShardySharding};
 use crate::{ArrayShape, Op, OperandAlias, Shape, ShapeIndex};
 
 macro_rules! id_type {
@@ -178,11 +178,14 @@ pub struct ModuleConfig {
     pub is_partitioned: bool,
     /// The name of each array of the result, if the front end has names. HLO's text and protos have no place for them.
     pub result_names: Vec<Option<String>>,
+    pub meshes: MeshTable,
+    /// If Helio's partitioner has made the module, the whole arrays of which its own are parts.
+    pub tiles: Option<Arc<PortTiles>>,
 }
 
 impl ModuleConfig {
     pub fn named(name: &str) -> Self {
-        let (aliases, result_names) = Default::default();
+        let (aliases, result_names, meshes, tiles) = Default::default();
         Self {
             name: name.to_owned(),
             aliases,
@@ -190,6 +193,8 @@ impl ModuleConfig {
             num_partitions: 1,
             is_partitioned: false,
             result_names,
+            meshes,
+            tiles,
         }
     }
 

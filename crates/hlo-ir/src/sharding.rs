@@ -10,7 +10,8 @@
 
 use std::sync::Arc;
 
-pub use crate::text::{parse_shardy, parse_xla};
+pub use crate::text::{MeshTable, parse_shardy, parse_xla};
+pub use crate::tiles::{PortTiles, Tiles};
 
 /// The `sharding` of an instruction.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,6 +85,17 @@ pub enum DeviceOrder {
     Listed(Vec<usize>),
     /// `0, 1, 2, …` shaped as `dimensions`, transposed and flattened: `[2,2]T(1,0)` is `0, 2, 1, 3`.
     Iota { dimensions: Vec<usize>, permutation: Vec<usize> },
+}
+
+impl DeviceOrder {
+    /// The devices of a grid of `count` positions.
+    pub fn list(&self, count: usize) -> Result<Vec<usize>, crate::ShapeError> {
+        match self {
+            Self::Listed(devices) if devices.is_empty() => Ok((0..count).collect()),
+            Self::Listed(devices) => Ok(devices.clone()),
+            Self::Iota { dimensions, permutation } => crate::groups::transposed_iota(dimensions, permutation),
+        }
+    }
 }
 
 impl Default for DeviceOrder {
@@ -191,14 +203,14 @@ impl Mesh {
         Self { axes: Vec::new(), devices: DeviceOrder::Listed(vec![device]) }
     }
 
-    pub(crate) fn only_device(&self) -> Option<usize> {
+    pub fn only_device(&self) -> Option<usize> {
         match &self.devices {
             DeviceOrder::Listed(devices) if self.axes.is_empty() && devices.len() == 1 => Some(devices[0]),
             _ => None,
         }
     }
 
-    pub(crate) fn every_axis(&self) -> Vec<AxisRef> {
+    pub fn every_axis(&self) -> Vec<AxisRef> {
         self.axes.iter().map(|axis| AxisRef { name: axis.name.clone(), sub_axis: None }).collect()
     }
 }

@@ -94,9 +94,10 @@ pub(super) fn custom_call(site: &Site, call: &CustomCall) -> Result<Shape> {
         let is_new = outputs.insert(&alias.output) && sources.insert((alias.operand, &alias.operand_index));
         ensure!(is_new, "output {:?} or its operand is aliased twice", alias.output);
     }
-    let keeps_shape = matches!(site.operands, [operand] if operand.is_compatible(result));
-    let is_manual = call.is_sharding_request() && call.target.ends_with("Shape");
-    ensure!(keeps_shape || !is_manual, "{}", crate::devices::NEEDS_PARTITIONER);
+    // The partitioner checks a border against its shardings.
+    if call.is_manual_border() {
+        return Ok(result.clone());
+    }
     crate::edit::feeds::check(call, site.operands, result)?;
     if call.is_identity() {
         return site.operands().map(|[operand]| operand.clone());

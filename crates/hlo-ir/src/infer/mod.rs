@@ -40,7 +40,7 @@ impl ShapeError {
         Self::Mismatch { what, expected: expected.to_string(), actual: actual.to_string() }
     }
 
-    pub(crate) fn at_most(what: &'static str, value: usize, limit: usize) -> Result<()> {
+    pub fn at_most(what: &'static str, value: usize, limit: usize) -> Result<()> {
         if value <= limit { Ok(()) } else { Err(Self::Limit { what, limit }) }
     }
 }

@@ -15,7 +15,7 @@ use crate::names::sanitized;
 use crate::order::{Cycle, sort_computations, sort_instructions};
 use crate::spelling::TILED_BITCAST;
 use crate::stack_frames::StackFrames;
-use crate::text::shardy_shardings;
+use crate::text::{MeshTable, shardy_shardings};
 use crate::{
     Alias, Annotations, Computation, ComputationId, InstrId, Instruction, Literal, Metadata, Module, ModuleConfig, Op,
     Operands, Shape, ShapeError,
@@ -59,6 +59,10 @@ pub fn parse_proto(bytes: Bytes) -> Result<Snapshot, ProtoError> {
     let computations = computations.collect::<Result<Vec<_>, _>>()?;
     let mut config = ModuleConfig::named(&sanitized(&module.name));
     config.aliases = module.aliases.iter().flat_map(|aliases| &aliases.entries).map(read_alias).collect();
+    let attributes = module.frontend_attributes.iter().flat_map(|attributes| &attributes.entries);
+    attributes
+        .filter(|entry| entry.key == MeshTable::KEY)
+        .for_each(|entry| config.meshes = MeshTable::read(&entry.value));
     if let Some(wire::DeviceAssignment { replica_count, partition_count }) = module.device_assignment {
         [config.replica_count, config.num_partitions] =
             [replica_count, partition_count].map(|count| count.max(1) as usize);

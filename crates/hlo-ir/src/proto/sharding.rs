@@ -109,3 +109,10 @@ pub(super) fn write(sharding: &Sharding) -> wire::Sharding {
 fn write_replication(replication: &Replication) -> u32 {
     REPLICATIONS.iter().find(|entry| entry.1 == *replication).expect("every kind is listed").0
 }
+
+impl Sharding {
+    /// A serialized `OpSharding`.
+    pub fn to_proto(&self) -> Vec<u8> {
+        prost::Message::encode_to_vec(&write(self))
+    }
+}

@@ -59,6 +59,9 @@ impl Module {
             aliases: Some(wire::Aliases { entries: aliases.collect() }),
             device_assignment: None,
             stack_frame_index: None,
+            frontend_attributes: self.config().meshes.text().map(|value| wire::FrontendAttributes {
+                entries: vec![wire::frontend_attributes::Entry { key: crate::text::MeshTable::KEY.to_owned(), value }],
+            }),
             payloads: Vec::new(),
         };
         module.encode_to_vec()

@@ -18,8 +18,8 @@ use std::path::Path;
 pub use parser::parse_text;
 pub use rows::display_array;
 pub use sharding::parse_xla;
-pub use shardy::parse_shardy;
 pub(crate) use shardy::shardy_shardings;
+pub use shardy::{MeshTable, parse_shardy};
 
 /// Why text is not a module that Helio can read, and where.
 #[derive(Debug, thiserror::Error)]

@@ -11,6 +11,7 @@ use crate::groups::count_listed_ids;
 use crate::infer::{check_limits, infer_with_layouts};
 use crate::limits::MAX_INSTRUCTIONS;
 use crate::order::{Cycle, sort_computations, sort_instructions};
+use crate::sharding::MeshTable;
 use crate::spelling::{TILED_BITCAST, is_unsupported_opcode};
 use crate::stack_frames::StackFrames;
 use crate::{
@@ -18,14 +19,13 @@ use crate::{
     Operands, Order, Shape, ShapeError,
 };
 
-const IGNORED_MODULE_ATTRIBUTES: [&str; 9] = [
+const IGNORED_MODULE_ATTRIBUTES: [&str; 8] = [
     "alias_passthrough_params",
     "allow_spmd_sharding_propagation_to_output",
     "allow_spmd_sharding_propagation_to_parameters",
     "backend_config",
     "buffer_donor",
     "debug_attributes",
-    "frontend_attributes",
     "is_scheduled",
     "origin_recovery_table",
 ];
@@ -81,6 +81,7 @@ fn header(cursor: &mut Cursor) -> Result<(ModuleConfig, bool)> {
     config.aliases = found.or_default("input_output_alias", |cursor| cursor.list(Cursor::alias))?;
     config.replica_count = found.optional("replica_count", Cursor::unsigned)?.unwrap_or(1);
     config.num_partitions = found.optional("num_partitions", Cursor::unsigned)?.unwrap_or(1);
+    config.meshes = found.optional("frontend_attributes", Cursor::raw_value)?.map(MeshTable::read).unwrap_or_default();
     let promises_entry = found.optional("entry_computation_layout", Cursor::raw_value)?.is_some();
     found.finish(&IGNORED_MODULE_ATTRIBUTES).map(|()| (config, promises_entry))
 }

@@ -28,6 +28,9 @@ impl Display for Module {
                 write!(f, ", {name}={count}")?;
             }
         }
+        if let Some(meshes) = config.meshes.text() {
+            write!(f, ", frontend_attributes={{{}={meshes}}}", super::MeshTable::KEY)?;
+        }
         f.write_char('\n')?;
         let computation_names = unique_names(self.computations().iter().map(|computation| &**computation.name()));
         for (position, computation) in self.computations().iter().enumerate() {

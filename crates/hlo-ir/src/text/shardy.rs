@@ -23,6 +23,38 @@ pub fn parse_shardy(text: &str) -> Result<Vec<ShardySharding>> {
     Cursor::new(text).shardy_attribute()
 }
 
+/// The meshes that a module's frontend attribute `xla.sdy.meshes` declares: each name with its axes as they are written.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MeshTable(Vec<(String, String)>);
+
+impl MeshTable {
+    pub(crate) const KEY: &str = "xla.sdy.meshes";
+
+    /// Finds each `name = #sdy.mesh<…>` in `text`.
+    pub(crate) fn read(text: &str) -> Self {
+        let text = text.replace("\\\"", "\"");
+        let pieces: Vec<_> = text.split(" = #sdy.mesh<").collect();
+        let entry = |pair: &[&str]| {
+            Some((pair[0].rsplit(['{', ' ']).next()?.to_owned(), pair[1].split('>').next()?.to_owned()))
+        };
+        Self(pieces.windows(2).filter_map(entry).collect())
+    }
+
+    /// The value of the attribute, unless there is no mesh.
+    pub fn text(&self) -> Option<String> {
+        let entries: Vec<_> = self.0.iter().map(|(name, axes)| format!("{name} = #sdy.mesh<{axes}>")).collect();
+        (!entries.is_empty()).then(|| format!("{{{}}}", entries.join(", ")))
+    }
+
+    pub fn get(&self, name: &str) -> Option<Mesh> {
+        let (_, axes) = self.0.iter().find(|(known, _)| known == name)?;
+        match Cursor::new(&format!("mesh<{axes}>")).mesh_ref() {
+            Ok(MeshRef::Inline(mesh)) => Some(mesh),
+            _ => None,
+        }
+    }
+}
+
 impl Cursor<'_> {
     fn shardy_attribute(&mut self) -> Result<Vec<ShardySharding>> {
         let mut shardings = Vec::new();

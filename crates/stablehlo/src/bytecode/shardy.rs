@@ -34,8 +34,43 @@ impl Reader<'_> {
                 });
                 Attribute::Shardings(each?.into())
             }
+            // The factors of a dimension, and those of each dimension of an array.
+            8 => {
+                let factors = data.list(|data| data.signed().map(factor_name))?;
+                self.rule_text(factors.concat())?
+            }
+            9 => {
+                let dimensions = self.rule_parts(data)?;
+                self.rule_text(format!("[{dimensions}]"))?
+            }
+            10 => self.sharding_rule(data)?,
             _ => return Ok(None),
         }))
+    }
+
+    fn sharding_rule(&mut self, data: &mut Stream) -> Result<Attribute> {
+        let sizes = data.list(Stream::signed)?.into_iter().zip(0..);
+        let sizes: Vec<_> = sizes.map(|(size, factor)| format!("{}={size}", factor_name(factor))).collect();
+        let mut text = format!("<({})->({}) {{{}}}", self.rule_parts(data)?, self.rule_parts(data)?, sizes.join(", "));
+        for kind in ["reduction", "need_replication", "permutation", "blocked_propagation"] {
+            let factors = data.list(|data| data.signed().map(factor_name))?;
+            if !factors.is_empty() {
+                text += &format!(" {kind}={{{}}}", factors.join(", "));
+            }
+        }
+        self.rule_text(text + if data.byte()? != 0 { ", custom>" } else { ">" })
+    }
+
+    fn rule_parts(&mut self, data: &mut Stream) -> Result<String> {
+        let parts = data.list(|data| match self.attribute(data)? {
+            Attribute::ShardingRule(text) => Ok(text.to_string()),
+            _ => bail!("expected a part of a sharding rule"),
+        });
+        Ok(parts?.join(", "))
+    }
+
+    fn rule_text(&mut self, text: String) -> Result<Attribute> {
+        self.charge(text.len()).map(|()| Attribute::ShardingRule(text.as_str().into()))
     }
 
     fn sharding(&mut self, code: u64, data: &mut Stream) -> Result<ShardySharding> {
@@ -71,5 +106,13 @@ impl Reader<'_> {
             Attribute::Axis(axis) => Ok(AxisRef::clone(&axis)),
             _ => bail!("expected an axis"),
         })
+    }
+}
+
+/// Shardy calls the factors `i` to `z`, and then `z_1` and so on.
+fn factor_name(number: i64) -> String {
+    match number {
+        0..18 => char::from(b'i' + number as u8).to_string(),
+        _ => format!("z_{}", number.wrapping_sub(17)),
     }
 }

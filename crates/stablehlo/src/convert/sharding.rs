@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use hlo_ir::sharding::{self, AxisRef, DeviceOrder, MeshRef, Placement, Reduction, Sharding, ShardySharding};
-use hlo_ir::{CustomCall, Op, ValueId};
+use hlo_ir::{CustomCall, Op, Shape, ValueId};
 use smallvec::smallvec;
 
 use super::{Converter, Site, Values};
@@ -39,6 +39,9 @@ impl<'a> Notes<'a> {
             let text = |value: &Attribute| value.string().map_or_else(|| value.to_string(), |text| text.to_string());
             notes.frontend = entries.iter().map(|(key, value)| (key.to_string(), text(value))).collect();
         }
+        if let Some(rule @ Attribute::ShardingRule(_)) = attribute("sdy.sharding_rule") {
+            notes.frontend.push(("xla.sdy.sharding_rule".to_owned(), rule.to_string()));
+        }
         Ok((!notes.shardy.is_empty() || notes.xla.is_some() || !notes.frontend.is_empty()).then_some(notes))
     }
 
@@ -66,8 +69,8 @@ impl<'a> Converter<'a> {
         match site.name {
             "constant" => Ok(smallvec![self.constant_op(op)?]),
             "manual_computation" | "named_computation" => self.sharded_region(op, site),
+            "sharding_group" => self.sharding_group(site),
             // These only steer the propagation of shardings.
-            "sharding_group" => Ok(Values::new()),
             "propagation_barrier" | "func_data_flow_edge" => Ok(site.operands.into()),
             // A Shardy collective, too, leaves the whole array as it is, and changes only which device holds what.
             "sharding_constraint"
@@ -87,10 +90,19 @@ impl<'a> Converter<'a> {
                 if site.name == "sharding_constraint" && self.known(operand).is_some() {
                     return Ok(smallvec![operand]);
                 }
-                Ok(smallvec![self.request("Sharding", operand, Notes { shardy, ..Notes::default() })?])
+                Ok(smallvec![self.request("Sharding", operand, None, Notes { shardy, ..Notes::default() })?])
             }
             _ => site.unknown(),
         }
+    }
+
+    fn sharding_group(&mut self, site: &Site) -> Result<Values> {
+        let ([operand], id) = (site.operands()?, site.op.index("group_id")?);
+        if super::config(&self.symbols.module, "")?.num_partitions > 1 {
+            let frontend = vec![("xla.sdy.sharding_group_id".to_owned(), format!("{id} : i64"))];
+            self.request("xla.sdy.ShardingGroup", operand, None, Notes { frontend, ..Notes::default() })?;
+        }
+        Ok(Values::new())
     }
 
     /// Inlines the body between the custom calls that mark its borders in HLO.
@@ -123,20 +135,40 @@ impl<'a> Converter<'a> {
         for (position, (&value, slot)) in values.iter().zip(beyond).enumerate() {
             let shardy = all.get(position..=position).unwrap_or_default();
             let is_split = shardy.iter().any(|sharding| self.splits(sharding));
-            if is_manual && (is_split || !self.symbols.value_types[slot].admits(self.shape(value)?)) {
-                return Err(Error::unsupported("splitting arrays between devices, which needs the SPMD partitioner,"));
-            }
+            let shape = match &self.symbols.value_types[slot] {
+                _ if !is_manual || !is_split => None,
+                written if let Ok(shape) = written.static_shape() => Some(shape),
+                _ => Some(self.resized(value, &shardy[0], name == "in_shardings", site)?),
+            };
             let frontend =
                 is_manual.then(|| ("xla.sdy.manual_axes".to_owned(), manual_axes.clone())).into_iter().collect();
             // A size is the same on every device, and has to stay known.
-            let is_plain = self.known(value).is_some() || (shardy.is_empty() && !is_manual);
+            let is_plain = (self.known(value).is_some() && shape.is_none()) || (shardy.is_empty() && !is_manual);
             crossed.push(if is_plain {
                 value
             } else {
-                self.request(target, value, Notes { shardy, xla: None, frontend })?
+                self.request(target, value, shape, Notes { shardy, xla: None, frontend })?
             });
         }
         Ok(crossed)
+    }
+
+    /// The shape of `value` on the other side of a border, where its type leaves sizes open.
+    fn resized(&self, value: ValueId, sharding: &ShardySharding, is_entry: bool, site: &Site) -> Result<Shape> {
+        let mesh = match &sharding.mesh {
+            MeshRef::Inline(mesh) => mesh,
+            MeshRef::Symbol(name) => self.symbols.mesh(name)?,
+        };
+        let manual: Vec<_> = site.op.list("manual_axes")?.iter().filter_map(Attribute::string).collect();
+        let mut dims = self.dims(value)?;
+        for (size, dimension) in dims.iter_mut().zip(&sharding.axes.dimensions) {
+            let is_used = |name| manual.contains(&name) && dimension.axes.iter().any(|axis| axis.name == *name);
+            for count in mesh.axes.iter().filter(|axis| is_used(&axis.name)).map(|axis| axis.size.max(1)) {
+                ensure!(!is_entry || size.is_multiple_of(count), "{count} devices cannot share a dimension of {size}");
+                *size = if is_entry { *size / count } else { size.saturating_mul(count) };
+            }
+        }
+        Ok(Shape::array(self.element(value)?, &dims))
     }
 
     /// Whether some dimension is split along an axis that has more than one device.
@@ -152,10 +184,10 @@ impl<'a> Converter<'a> {
     }
 
     /// Adds a custom call that asks the partitioner for a sharding, and that on one device is a copy.
-    fn request(&mut self, target: &str, value: ValueId, notes: Notes) -> Result<ValueId> {
+    fn request(&mut self, target: &str, value: ValueId, shape: Option<Shape>, notes: Notes) -> Result<ValueId> {
         let call = CustomCall { target: target.to_owned(), api_version: 1, ..CustomCall::default() };
-        let requested =
-            self.add_declared(Op::CustomCall(Box::new(call)), &[value], Some(self.shape(value)?.without_layout()))?;
+        let shape = shape.unwrap_or(self.shape(value)?.without_layout());
+        let requested = self.add_declared(Op::CustomCall(Box::new(call)), &[value], Some(shape))?;
         self.attach(requested, notes).map(|()| requested)
     }
 

@@ -35,6 +35,8 @@ pub(crate) enum Attribute {
     Axis(Arc<AxisRef>),
     /// One sharding, or one for each result.
     Shardings(Arc<[ShardySharding]>),
+    /// How a custom call may be divided, as Shardy writes it, with the angle brackets.
+    ShardingRule(Name),
     /// Something that has no meaning here, with a description for messages.
     Opaque(Name),
 }
@@ -204,6 +206,7 @@ impl fmt::Display for Attribute {
                 f.write_str(">")
             }
             Self::Opaque(description) => write!(f, "#opaque<{}>", Quoted(description)),
+            Self::ShardingRule(rule) => write!(f, "#sdy.op_sharding_rule{rule}"),
             Self::Elements(_) | Self::Resource(..) | Self::Mesh(_) | Self::Axis(_) | Self::Shardings(_) => {
                 f.write_str("#opaque")
             }

@@ -124,6 +124,7 @@ impl Parser<'_> {
             ) => self.fields(),
             ("sdy", "mesh") => self.shardy_mesh(),
             ("sdy", "sharding" | "sharding_per_value") => self.shardings(name),
+            ("sdy", "op_sharding_rule") => self.cursor.bracketed().map(|rule| Attribute::ShardingRule(rule.into())),
             ("sdy", "") if self.cursor.rest().starts_with("<manual_axes") => {
                 self.cursor.eat_text("<manual_axes");
                 let axes = self.manual_axes()?;

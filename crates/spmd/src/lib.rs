@@ -1,0 +1,108 @@
+//! Turns a module over whole arrays, some of which have shardings, into the one program that every device runs on its own
+//! parts. This crate goes from HLO to HLO, and knows no backend.
+//!
+//! The design follows Shardy's. Each op describes its dimensions as *factors* in a [rule](rules), much as an einsum does,
+//! and both of the steps below work on those factors.
+//!
+//! 1. [`import`] inlines the calls, takes the tuples apart, and reads the [`annotations`] into a [`graph`].
+//! 2. [`propagate`] spreads the shardings that were given to all other arrays.
+//! 3. [`emit`] writes each op for one device. It [chooses](choose) how the op's factors are divided, and
+//!    [reshards](reshard) the operands that are divided otherwise.
+//!
+//! A dimension of size `n` that is split `k` ways has `n.div_ceil(k)` elements on every device. So the last parts may end
+//! in *padding*, whose values mean nothing. An op that would combine padding with real elements masks it first.
+
+#![forbid(unsafe_code)]
+
+mod annotations;
+mod choose;
+mod emit;
+mod graph;
+mod grid;
+mod import;
+mod ports;
+mod propagate;
+mod reshard;
+mod rules;
+
+use std::fmt;
+
+use hlo_ir::{Instruction, Module, ShapeError};
+
+/// Which parameters and results without a sharding of their own may get one by propagation. The others are replicated.
+///
+/// Each list has a flag for each array, or one flag for all. An empty list allows it for all.
+#[derive(Clone, Debug, Default)]
+pub struct OpenPorts {
+    pub parameters: Vec<bool>,
+    pub results: Vec<bool>,
+}
+
+pub struct Partitioned {
+    /// Its configuration says which part of each parameter and result a device has.
+    pub module: Module,
+    pub gathers: Vec<Gathered>,
+}
+
+/// An op that cannot be divided as its operand is, so that every device gets the whole operand.
+#[derive(Clone, Debug)]
+pub struct Gathered {
+    place: String,
+    op: String,
+    shape: hlo_ir::ArrayShape,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum PartitionError {
+    #[error("{place}: {cause}")]
+    Invalid { place: String, cause: String },
+    #[error("{place}: {what} is not supported in a module that is to be partitioned")]
+    Unsupported { place: String, what: String },
+    #[error(transparent)]
+    Shape(#[from] ShapeError),
+}
+
+type Result<T> = std::result::Result<T, PartitionError>;
+
+/// Partitions a verified module over its number of partitions.
+pub fn partition(module: &Module, open: &OpenPorts) -> Result<Partitioned> {
+    let mut graph = import::import(module, open)?;
+    let rules: Vec<_> = graph.nodes.iter().map(|node| rules::of(&graph, node)).collect::<Result<_>>()?;
+    propagate::propagate(&mut graph, &rules);
+    ports::settle(&mut graph);
+    emit::emit(&graph, &rules)
+}
+
+impl Gathered {
+    pub fn size_bytes(&self) -> usize {
+        self.shape.size_bytes()
+    }
+}
+
+impl fmt::Display for Gathered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { place, op, shape } = self;
+        write!(f, "{place}: {op} cannot be divided as its operand is, so every device gathers all of that {shape}")
+    }
+}
+
+impl PartitionError {
+    fn invalid(instruction: &Instruction, cause: impl fmt::Display) -> Self {
+        Self::Invalid { place: place(instruction), cause: cause.to_string() }
+    }
+
+    fn unsupported(instruction: &Instruction, what: impl fmt::Display) -> Self {
+        Self::Unsupported { place: place(instruction), what: what.to_string() }
+    }
+}
+
+/// The name of an instruction, with its source line if it has one.
+fn place(instruction: &Instruction) -> String {
+    match instruction.annotations.as_ref().map(|annotations| &annotations.metadata) {
+        Some(metadata) if !metadata.source_file.is_empty() => {
+            format!("{} at {}:{}", instruction.name, metadata.source_file.escape_debug(), metadata.source_line)
+        }
+        _ => instruction.name.to_string(),
+    }
+}
