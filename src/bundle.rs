@@ -106,7 +106,7 @@ impl Bundle {
 
     /// The entry that takes arguments of exactly these shapes.
     pub fn entry_for(&self, shapes: &[ArrayShape]) -> Result<BundleEntry<'_>, Error> {
-        let found = self.entries().find(|entry| entry.signature().check_arguments(shapes.iter()).is_ok());
+        let found = self.entries().find(|entry| entry.signature().whole().check_arguments(shapes.iter()).is_ok());
         found.ok_or_else(|| self.no_entry("takes", shapes))
     }
 
@@ -118,8 +118,8 @@ impl Bundle {
                 && own.dims().iter().zip(shape.dims()).all(|(own, size)| own >= size)
         };
         let fitting = self.entries().filter(|entry| {
-            let parameters = entry.signature().parameters();
-            parameters.len() == shapes.len() && parameters.iter().zip(shapes).all(holds)
+            let whole = entry.signature().whole();
+            whole.parameters().len() == shapes.len() && whole.parameters().iter().zip(shapes).all(holds)
         });
         let size_bytes = |entry: &BundleEntry<'_>| {
             entry.signature().parameters().iter().map(|shape| shape.size_bytes() as u128).sum::<u128>()
@@ -166,10 +166,10 @@ impl Bundle {
     /// A dimension that differs between the entries is called after the variable that it always equals, or else `?`.
     #[doc(hidden)]
     pub fn parameters(&self) -> Parameters {
-        let (mut parameters, entries) = (Parameters::of(self.first().signature()), self.0.entries());
+        let (mut parameters, entries) = (Parameters::of(&self.first().signature().whole()), self.0.entries());
         for (position, parameter) in parameters.0.iter_mut().enumerate() {
             for (number, dim) in parameter.dims.iter_mut().enumerate() {
-                let sizes = entries.iter().map(|entry| entry.signature().parameters()[position].dims()[number]);
+                let sizes = entries.iter().map(|entry| entry.signature().whole().parameters()[position].dims()[number]);
                 if sizes.clone().any(|size| *dim != Dimension::Fixed(size)) {
                     let is_equal =
                         |variable: usize| sizes.clone().eq(entries.iter().map(|entry| entry.sizes()[variable]));

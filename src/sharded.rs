@@ -46,7 +46,7 @@ pub(crate) fn with_whole_arrays(executable: Box<dyn Executable>) -> Box<dyn Exec
     let signature = executable.signature();
     match signature.tiles().filter(|_| signature.num_replicas() == 1).cloned() {
         Some(tiles) => {
-            let (signature, cluster) = (signature.whole(), Cluster::local(Cluster::DEFAULT_TIMEOUT));
+            let (signature, cluster) = (signature.whole().into_owned(), Cluster::local(Cluster::DEFAULT_TIMEOUT));
             Box::new(AllPartitions { one: executable, signature, tiles, cluster })
         }
         None => executable,

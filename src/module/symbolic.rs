@@ -125,6 +125,12 @@ impl SymbolicModule {
         program.device_counts().unwrap_or([1; 2])
     }
 
+    /// Whether its parameters are whole arrays, which its partitions share.
+    #[doc(hidden)]
+    pub fn is_sharded(&self) -> bool {
+        matches!(&self.source, Source::Stablehlo { program, .. } if program.is_sharded())
+    }
+
     /// Does what [`Module::with_weights`] does, for every size. All the modules share one copy of the weights.
     pub fn with_weights(self, weights: impl IntoIterator<Item = (impl AsRef<str>, Buffer)>) -> Result<Self, Error> {
         let mut added = weights::place(&self.parameters(), weights)?.into_iter();

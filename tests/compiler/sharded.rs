@@ -136,8 +136,9 @@ fn each_device_draws_its_own_rows_of_the_same_bits() {
 #[test]
 fn gathering_everything_is_reported_with_the_source_line() {
     let text = r#"HloModule m, num_partitions=2
+        library { x = c64[8] parameter(0)  y = c64[8] fft(x), fft_type=FFT, fft_length={8} }
         ENTRY main { x = c64[8] parameter(0), sharding={devices=[2]<=[2]}
-          y = c64[8] fft(x), fft_type=FFT, fft_length={8}, metadata={source_file="model.py" source_line=12} }"#;
+          z = c64[8] call(x), to_apply=library, metadata={source_file="model.py" source_line=12} }"#;
     let compiled = helio::compile(parse(text), &CompileOptions::default()).unwrap();
     let expected =
         "y at model.py:12: fft cannot be divided as its operand is, so every device gathers all of that c64[8]";

@@ -1,5 +1,6 @@
 //! What an executable takes and returns.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use hlo_ir::limits::MAX_DEVICES;
@@ -149,12 +150,12 @@ impl Signature {
     /// If Helio has partitioned the module, the signature of one partition that has the whole arrays. Otherwise, this
     /// one.
     #[doc(hidden)]
-    pub fn whole(&self) -> Self {
-        let Some(tiles) = &self.tiles else { return self.clone() };
+    pub fn whole(&self) -> Cow<'_, Self> {
+        let Some(tiles) = &self.tiles else { return Cow::Borrowed(self) };
         let [parameters, results] = [&tiles.parameters, &tiles.results]
             .map(|all| Vec::from_iter(all.iter().map(|tiles| tiles.whole().clone())));
         let aliased_parameters = vec![None; results.len()];
-        Self { parameters, results, aliased_parameters, num_partitions: 1, tiles: None, ..self.clone() }
+        Cow::Owned(Self { parameters, results, aliased_parameters, num_partitions: 1, tiles: None, ..self.clone() })
     }
 
     /// The signature of the entry computation.

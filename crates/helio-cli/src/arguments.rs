@@ -1,11 +1,12 @@
 //! Where the arguments of a run come from.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
-use helio::runner::{ArgumentMode, Arguments};
-use helio::{Buffer, Dimension, Parameters, Wanted};
+use helio::runner::{self, ArgumentMode, Arguments};
+use helio::{Buffer, Dimension, Parameters, Signature, Wanted};
 
 use crate::arrays;
 
@@ -48,16 +49,23 @@ impl ArgumentFlags {
     }
 
     /// Reads the files. With several devices, each array has a leading axis for them.
-    pub(crate) fn read(&self, mut parameters: Parameters, device_count: usize) -> Result<Vec<Buffer>> {
-        if device_count > 1 {
-            parameters.0.iter_mut().for_each(|parameter| parameter.dims.insert(0, Dimension::Fixed(device_count)));
-        }
-        let arrays = arrays::read(&self.inputs, &parameters, Wanted::All);
-        let arrays = match device_count {
-            1 => arrays?,
-            count => arrays.with_context(|| format!("with a leading axis for the {count} devices"))?,
-        };
+    pub(crate) fn read(&self, parameters: Parameters, device_count: usize) -> Result<Vec<Buffer>> {
+        let arrays = with_device_axis(parameters, device_count, |all| arrays::read(&self.inputs, all, Wanted::All))?;
         Ok(arrays.into_iter().flatten().collect())
+    }
+
+    /// Reads only what `devices` need of the whole arrays in the files.
+    pub(crate) fn read_shares(&self, signature: &Signature, devices: Range<usize>) -> Result<Arguments> {
+        let (whole, mut lists) = (signature.whole(), Vec::from_iter((0..signature.device_count()).map(|_| Vec::new())));
+        let mut take_shares = |parameter: usize, bytes: &[u8]| {
+            for device in devices.clone() {
+                lists[device].push(arrays::without_spare_bits(runner::share(signature, parameter, device, bytes)?));
+            }
+            Ok(())
+        };
+        let visit = |all: &Parameters| arrays::visit_mapped(&self.inputs, all, &mut take_shares);
+        with_device_axis(Parameters::of(&whole), whole.device_count(), visit)?;
+        Ok(Arguments::PerDevice(lists))
     }
 
     /// The arguments of a run without files. `saved` are those of each device in a snapshot.
@@ -75,4 +83,16 @@ impl ArgumentFlags {
             Mode::Zeros => ArgumentMode::Zeros,
         })
     }
+}
+
+fn with_device_axis<T>(
+    mut parameters: Parameters,
+    count: usize,
+    read: impl FnOnce(&Parameters) -> Result<T>,
+) -> Result<T> {
+    if count == 1 {
+        return read(&parameters);
+    }
+    parameters.0.iter_mut().for_each(|parameter| parameter.dims.insert(0, Dimension::Fixed(count)));
+    read(&parameters).with_context(|| format!("with a leading axis for the {count} devices"))
 }

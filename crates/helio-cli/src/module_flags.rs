@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use helio::{Module, Signature};
+use helio::{Module, Signature, SymbolicModule};
 
 #[derive(Args)]
 #[command(rename_all = "snake_case", next_help_heading = "Module")]
@@ -53,9 +53,14 @@ impl ModuleFlags {
         [self.num_replicas, self.num_partitions].map(|flag| usize::try_from(flag?).ok())
     }
 
-    /// The number of devices, given the module's own counts.
-    pub(crate) fn device_count(&self, own: [usize; 2]) -> usize {
-        self.counts().into_iter().zip(own).map(|(given, own)| given.unwrap_or(own)).fold(1, usize::saturating_mul)
+    /// How many sets of arguments the module takes: one for each device, or for each replica if it is to be partitioned.
+    pub(crate) fn argument_set_count(&self, module: &SymbolicModule) -> usize {
+        let [replicas, partitions] = [0, 1].map(|at| self.counts()[at].unwrap_or(module.device_counts()[at]));
+        if module.is_sharded() && !self.is_spmd_partitioned_module {
+            replicas
+        } else {
+            replicas.saturating_mul(partitions)
+        }
     }
 
     fn trip_count(&self) -> Option<u32> {

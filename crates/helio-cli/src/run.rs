@@ -99,8 +99,8 @@ impl Flags {
         preparation: &mut Preparation,
     ) -> Result<(Input, Option<Vec<Buffer>>)> {
         let (parameters, device_count) = match &input {
-            Input::Symbolic(module) => (module.parameters(), self.module.device_count(module.device_counts())),
-            Input::Bundle(bundle) => (bundle.parameters(), bundle.first().signature().device_count()),
+            Input::Symbolic(module) => (module.parameters(), self.module.argument_set_count(module)),
+            Input::Bundle(bundle) => (bundle.parameters(), bundle.first().signature().whole().device_count()),
             Input::Module(..) | Input::Executable(_) => return Ok((input, None)),
         };
         let uses_arguments = self.arguments.are_given() && !self.binding.has_sizes();
@@ -247,6 +247,9 @@ fn run_file(path: &Path, flags: &Flags, cluster: &Cluster, table: &mut ProfileTa
         let signature = program.signature();
         let arguments = match read_arguments {
             Some(arrays) => Arguments::Stacked(arrays),
+            None if flags.arguments.are_given() && signature.tiles().is_some() && cluster.size() > 1 => {
+                flags.arguments.read_shares(signature, cluster.local_devices(signature.device_count())?)?
+            }
             None if flags.arguments.are_given() => {
                 let whole = signature.whole();
                 Arguments::Stacked(flags.arguments.read(Parameters::of(&whole), whole.device_count())?)

@@ -60,6 +60,23 @@ fn npz(name: &str, array: &[u8]) -> Vec<u8> {
     archive.finish().unwrap().into_inner()
 }
 
+const SHARDED: &str =
+    "HloModule m, num_partitions=2 e { x = s16[2,2] parameter(0), sharding={devices=[1,2]<=[2]}  y = negate(x) }";
+
+#[test]
+fn a_sharded_module_takes_and_returns_whole_arrays() {
+    let symbolic = r#"module attributes {mhlo.num_partitions = 2 : i32} {
+        sdy.mesh @mesh = <["a"=2]>
+        func.func @main(%x: tensor<?x2xi16> {sdy.sharding = #sdy.sharding<@mesh, [{"a"}, {}]>}) -> tensor<?x2xi16> {
+          %0 = stablehlo.negate %x : tensor<?x2xi16>
+          return %0 : tensor<?x2xi16>
+        }}"#;
+    let x = npy("<i2", "False", "2, 2", &ELEMENTS);
+    let folder = Folder::with(&[("s.hlo", SHARDED.as_bytes()), ("s.mlir", symbolic.as_bytes()), ("x.npy", &x)]);
+    folder.helio("run s.hlo --inputs=x.npy --use_spmd_partitioning", 0, NEGATED);
+    folder.helio("run s.mlir --inputs=x.npy", 0, NEGATED);
+}
+
 #[test]
 fn reads_each_form_of_arguments() {
     let header = br#"{"arr_0":{"dtype":"I16","shape":[2,2],"data_offsets":[0,8]}}"#;

@@ -66,6 +66,15 @@ fn the_stored_collectives_give_their_results() {
 }
 
 #[test]
+fn the_stored_partitioned_executable_takes_and_returns_whole_arrays() {
+    // SAFETY: the project's own compiler made these files, and nothing writes to them.
+    let compiled = unsafe { helio::Compiled::from_file(stored(&format!("sharded.{ARCH}.helio"))) }.unwrap();
+    let x = Buffer::from_vec(&[3, 4], Vec::from_iter(0..12i32)).unwrap();
+    let results = Client::cpu().load(compiled).unwrap().execute(vec![x.into()], &ExecuteOptions::default()).unwrap();
+    assert_eq!(results[0].as_slice::<i32>().unwrap(), [14, 38, 62, 38, 126, 214, 62, 214, 366]);
+}
+
+#[test]
 fn the_stored_random_state_follows_the_seed() {
     for device in [Device::host(), Device::simulated_gpu()] {
         let path = stored(&format!("rng_state.{}.{ARCH}.helio", device.platform()));

@@ -83,6 +83,8 @@ fn of_shardy(module: &Module, ShardySharding { mesh, axes }: &ShardySharding) ->
 fn on_mesh(mesh: Mesh, axes: AxisSharding) -> Option<Annotation> {
     match mesh.only_device() {
         Some(device) => Some(Annotation::OneDevice(device)),
+        // JAX leaves such a mesh in a function that was exported for one device, and may then call it on several.
+        None if !mesh.axes.is_empty() && mesh.axes.iter().all(|axis| axis.size == 1) => None,
         None if !mesh.axes.is_empty() => Some(Annotation::Mesh(mesh, axes)),
         None => axes.dimensions.iter().all(|dimension| !dimension.is_open).then_some(Annotation::Replicated),
     }

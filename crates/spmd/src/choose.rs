@@ -11,6 +11,9 @@ use crate::rules::{Role, Rule};
 /// A device does this many steps of an op's loops, or reads this many bytes, in the time that it receives one byte.
 const STEPS_PER_BYTE: f64 = 64.0;
 
+/// Only the largest operands get a say, which bounds the time for an op that has many.
+const MAX_LEADERS: usize = 4;
+
 /// An operand or a result.
 pub(crate) struct Array<'a> {
     pub(crate) dims: &'a [usize],
@@ -26,7 +29,7 @@ pub(crate) fn assignment(rule: &Rule, arrays: &[Array<'_>], result: usize, grid:
     let (results, mut operands) = (Vec::from_iter(result..arrays.len()), Vec::from_iter(0..result));
     operands.retain(|&operand| projected[operand].iter().any(|axes| !axes.is_empty()));
     operands.sort_by_key(|&operand| std::cmp::Reverse(arrays[operand].dims.iter().product::<usize>()));
-    operands.truncate(4);
+    operands.truncate(MAX_LEADERS);
     let led_by = |&leader: &usize| [&[leader], &results[..], &operands].concat();
     let orders = [[&results[..], &operands].concat(), results.clone()].into_iter().chain(operands.iter().map(led_by));
     let mut best = (f64::INFINITY, Vec::new());

@@ -46,6 +46,8 @@ pub(crate) struct Value {
 pub(crate) struct Node<'m> {
     /// The instruction that the node comes from, and its computation.
     pub(crate) source: (&'m Instruction, &'m Computation),
+    /// The innermost call around it that has a source line. JAX gives none to the ops of its library's functions.
+    pub(crate) caller: Option<&'m Instruction>,
     pub(crate) kind: Kind,
     pub(crate) operands: Vec<ValueId>,
     pub(crate) results: Vec<ValueId>,

@@ -89,20 +89,24 @@ impl fmt::Display for Gathered {
 
 impl PartitionError {
     fn invalid(instruction: &Instruction, cause: impl fmt::Display) -> Self {
-        Self::Invalid { place: place(instruction), cause: cause.to_string() }
+        Self::Invalid { place: place(instruction, None), cause: cause.to_string() }
     }
 
     fn unsupported(instruction: &Instruction, what: impl fmt::Display) -> Self {
-        Self::Unsupported { place: place(instruction), what: what.to_string() }
+        Self::Unsupported { place: place(instruction, None), what: what.to_string() }
     }
 }
 
-/// The name of an instruction, with its source line if it has one.
-fn place(instruction: &Instruction) -> String {
-    match instruction.annotations.as_ref().map(|annotations| &annotations.metadata) {
-        Some(metadata) if !metadata.source_file.is_empty() => {
-            format!("{} at {}:{}", instruction.name, metadata.source_file.escape_debug(), metadata.source_line)
-        }
-        _ => instruction.name.to_string(),
+fn source_line(instruction: &Instruction) -> Option<String> {
+    let metadata = &instruction.annotations.as_ref()?.metadata;
+    (!metadata.source_file.is_empty())
+        .then(|| format!("{}:{}", metadata.source_file.escape_debug(), metadata.source_line))
+}
+
+/// The name of an instruction, with its source line or else that of its caller.
+fn place(instruction: &Instruction, caller: Option<&Instruction>) -> String {
+    match source_line(instruction).or_else(|| source_line(caller?)) {
+        Some(line) => format!("{} at {line}", instruction.name),
+        None => instruction.name.to_string(),
     }
 }

@@ -84,6 +84,13 @@ impl Program {
         convert::config(&self.symbols.module, self.name()).map(|config| [config.replica_count, config.num_partitions])
     }
 
+    /// Whether it declares a mesh or splits a parameter, and so is about whole arrays.
+    pub fn is_sharded(&self) -> bool {
+        let splits = |texts: &Vec<String>| texts.iter().any(|text| text.contains("devices="));
+        self.symbols.meshes.values().any(|mesh| !mesh.axes.is_empty())
+            || self.port_attributes("mhlo.sharding").is_ok_and(|ports| ports.iter().any(splits))
+    }
+
     /// The arrays that it takes. An export takes every leaf of its function's arguments, even one that it does not use.
     pub fn parameters(&self) -> &[Parameter] {
         &self.interface.parameters

@@ -14,7 +14,7 @@ pub(crate) struct Symbols {
     /// The `builtin.module`, for its attributes.
     pub(crate) module: Operation,
     functions: FxHashMap<Name, Operation>,
-    meshes: FxHashMap<Name, Arc<Mesh>>,
+    pub(crate) meshes: FxHashMap<Name, Arc<Mesh>>,
     pub(crate) value_types: Vec<Type>,
     pub(crate) locations: Locations,
     pub(crate) resources: FxHashMap<Name, Bytes>,

@@ -3,9 +3,10 @@
 use std::io::{Read, Write};
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use helio::{ArrayShape, Buffer, ElementKind, ElementType};
 
-use super::Stored;
+use super::{Contents, Stored};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 
@@ -42,11 +43,13 @@ impl<'a> Header<'a> {
     }
 }
 
-pub(super) fn read(mut file: impl Read) -> Result<Stored> {
+/// `mapped` has the same bytes as `file`. The array then stays there, unless it has to be rearranged.
+pub(super) fn read(mut file: impl Read, mapped: Option<&Bytes>) -> Result<Stored> {
     let (mut start, mut length) = ([0; 8], [0; 4]);
     file.read_exact(&mut start).context("the array has no header")?;
     ensure!(start.starts_with(MAGIC), "the array is not in NumPy's format");
-    file.read_exact(&mut length[..if start[6] == 1 { 2 } else { 4 }]).context("the array has no header")?;
+    let length_bytes = if start[6] == 1 { 2 } else { 4 };
+    file.read_exact(&mut length[..length_bytes]).context("the array has no header")?;
     let mut text = String::new();
     file.by_ref().take(u32::from_le_bytes(length).min(1 << 20).into()).read_to_string(&mut text)?;
     let header = Header::parse(&text).context("the array has a damaged header, or a structured type")?;
@@ -56,7 +59,16 @@ pub(super) fn read(mut file: impl Read) -> Result<Stored> {
         |&candidate: &ElementType| code == type_code(candidate) || (code == "f1" && candidate == ElementType::F8E5M2);
     let element_types: Vec<_> = ElementType::all().filter(has_code).collect();
     let type_name = element_types.first().filter(|_| !code.starts_with('V')).map_or(header.descr, |known| known.name());
-    let contents = element_types.first().map(|&element_type| read_elements(file, &header, element_type)).transpose()?;
+    let contents = element_types.first().map(|&element_type| match mapped {
+        Some(all) if !header.fortran_order && !header.descr.starts_with('>') => {
+            let size_bytes = header.dims.iter().try_fold(element_type.size_bytes(), |size, &dim| size.checked_mul(dim));
+            let elements =
+                all.get(start.len() + length_bytes + text.len()..).filter(|rest| Some(rest.len()) == size_bytes);
+            Ok(Contents::InFile(all.slice_ref(elements.context("the array is cut short, or followed by other data")?)))
+        }
+        _ => read_elements(file, &header, element_type).map(Contents::Copied),
+    });
+    let contents = contents.transpose()?;
     Ok(Stored { type_name: type_name.to_owned(), element_types, dims: header.dims, contents })
 }
 

@@ -71,6 +71,28 @@ fn threads_and_ranks_give_the_same_bits() {
 }
 
 #[test]
+fn each_rank_takes_its_part_of_each_form_of_whole_array() {
+    let (header, x) = (br#"{"x":{"dtype":"I16","shape":[2,2],"data_offsets":[0,8]}}"#, crate::ELEMENTS);
+    let plain = crate::npy("<i2", "False", "2, 2", &x);
+    let folder = Folder::with(&[
+        ("s.hlo", crate::SHARDED.as_bytes()),
+        ("plain.npy", &plain),
+        ("short.npy", &plain[..plain.len() - 1]),
+        ("deflated.npz", &crate::npz("x.npy", &crate::npy(">i2", "True", "2, 2", &[0, 1, 0, 3, 0, 2, 0, 4]))),
+        ("x.safetensors", &[&(header.len() as u64).to_le_bytes()[..], header, &x].concat()),
+    ]);
+    folder.helio("run m.hlo --inputs=plain.npy --outputs=negated.npz", 0, "");
+    folder.helio("run m.hlo --inputs=negated.npz --outputs=stored.npz", 0, "");
+    for file in ["plain.npy", "deflated.npz", "stored.npz", "x.safetensors"] {
+        let ranks = launch(&folder, &[&*format!("$HELIO run s.hlo --inputs={file} --outputs={file}.out.npz"); 2]);
+        assert_eq!(folder.read(&format!("{file}.out.npz")), folder.read("negated.npz"), "{ranks:?}");
+    }
+    launch(&folder, &["$HELIO run s.hlo --inputs=short.npy"; 2])
+        .iter()
+        .for_each(|rank| assert_failed(rank, "cut short"));
+}
+
+#[test]
 fn every_rank_says_which_ranks_hold_another_executable() {
     let folder = folder();
     fs::write(folder.0.path().join("other.hlo"), STEP.replace("add(", "maximum(")).unwrap();

@@ -314,7 +314,7 @@ impl Emitter<'_> {
                 other => other.name().to_owned(),
             };
             self.gathers.push(Gathered {
-                place: crate::place(node.source.0),
+                place: crate::place(node.source.0, node.caller),
                 op,
                 shape: graph.values[operand].array().clone(),
             });

@@ -15,6 +15,7 @@ use rustc_hash::FxHashMap;
 use crate::annotations::{self, Annotation, Meshes, Request};
 use crate::graph::{Graph, Kind, Node, Port, Region, Spec, Value, ValueId, leaves};
 use crate::grid::{Grid, replicated};
+use crate::rules::is_partitioned_callback;
 use crate::{OpenPorts, PartitionError, Result};
 
 /// A constant expression of more ops than this is shared like any other value.
@@ -40,13 +41,26 @@ struct Importer<'m> {
     constraints: FxHashMap<ValueId, Option<Spec>>,
     groups: Vec<(u64, ValueId)>,
     visited: usize,
+    /// The innermost open call that has a source line.
+    caller: Option<&'m Instruction>,
 }
 
 pub(crate) fn import<'m>(module: &'m Module, open: &OpenPorts) -> Result<Graph<'m>> {
     let (values, nodes, current, definers, constant_sizes, constraints, groups) = Default::default();
     let meshes = Meshes::new(module)?;
-    let mut importer =
-        Importer { module, meshes, values, nodes, current, definers, constant_sizes, constraints, groups, visited: 0 };
+    let mut importer = Importer {
+        module,
+        meshes,
+        values,
+        nodes,
+        current,
+        definers,
+        constant_sizes,
+        constraints,
+        groups,
+        visited: 0,
+        caller: None,
+    };
     let (entry, mut parameters, mut arguments) = (module.entry(), Vec::new(), Vec::new());
     let is_open = |flags: &[bool], position: usize| flags.get(position).or(flags.first()).is_none_or(|&flag| flag);
     for &id in entry.parameters() {
@@ -122,7 +136,7 @@ impl<'m> Importer<'m> {
             self.constant_sizes.extend(own_size.filter(|&size| size <= MAX_COPIED_NODES).map(|size| (result, size)));
         }
         self.current.push(self.nodes.len());
-        self.nodes.push(Node { source, kind, operands, results });
+        self.nodes.push(Node { source, caller: self.caller, kind, operands, results });
     }
 
     /// Adds a node with one operand and one result.
@@ -182,12 +196,15 @@ impl<'m> Importer<'m> {
                     continue;
                 }
                 Op::Parameter { number } => arguments[*number].clone(),
-                Op::Call { to_apply: callee } | Op::Fusion { calls: callee, .. } => self.inline(*callee, &operands)?,
-                // The call holds what it computes on whole arrays, which is partitioned like any other code.
-                Op::CustomCall(call)
-                    if let ("CustomSPMDPartitioning", &[callee]) = (&*call.target, &call.called_computations[..]) =>
-                {
-                    self.inline(callee, &operands)?
+                Op::Call { to_apply: callee } | Op::Fusion { calls: callee, .. } => {
+                    let outer = self.caller;
+                    self.caller = crate::source_line(instruction).map(|_| instruction).or(outer);
+                    let results = self.inline(*callee, &operands)?;
+                    self.caller = outer;
+                    results
+                }
+                Op::CustomCall(call) if call.target == "CustomSPMDPartitioning" => {
+                    return Err(PartitionError::unsupported(instruction, "JAX's `custom_partitioning`"));
                 }
                 _ => self.instruction(source, &operands)?,
             };
@@ -230,6 +247,7 @@ impl<'m> Importer<'m> {
                 let (sources, ranges) = operands.iter().map(|piece| self.unsliced(piece[0], dimension)).unzip();
                 (Kind::Concatenate { dimension, ranges }, sources)
             }
+            Op::CustomCall(call) if is_partitioned_callback(call) => (Kind::Op, operands.concat()),
             Op::CustomCall(_)
                 if let [Some(Annotation::OneDevice(device)), ..] =
                     annotations::of_instruction(self.module, instruction, 1)?[..] =>

@@ -2,11 +2,16 @@
 //!
 //! The syntax is Shardy's: `([i, j], [jk])->([i]) {i=4, j=2, k=8} reduction={j, k} need_replication={i}`.
 
-use hlo_ir::Instruction;
+use hlo_ir::{CustomCall, Instruction};
 
 use super::{Role, Rule};
 use crate::annotations::frontend_attribute;
 use crate::{PartitionError, Result};
+
+/// JAX's `debug.print(partitioned=True)` shows each device's parts as they are, although its sharding names one device.
+pub(crate) fn is_partitioned_callback(call: &CustomCall) -> bool {
+    call.target.starts_with("xla_ffi_partitioned_python")
+}
 
 /// `dims` are those of the operands and then of the results, of which `result` is the first.
 pub(super) fn of(instruction: &Instruction, dims: &[&[usize]], result: usize) -> Result<Option<Rule>> {
@@ -40,10 +45,14 @@ fn parse(text: &str, dims: &[&[usize]], result: usize) -> Option<Rule> {
     for (name, size) in listed("{").filter_map(|entry| entry.split_once('=')) {
         let has_it = |array: &Vec<Vec<&str>>| array.iter().flatten().filter(|&&other| other == name).count();
         let is_listed = |key| listed(key).any(|other| other == name);
-        let role = match arrays[result..].iter().all(|array| has_it(array) == 1) {
-            _ if is_listed("need_replication={") || is_listed("permutation={") => Role::Whole,
-            true if arrays[..result].iter().all(|array| has_it(array) <= 1) && result < arrays.len() => Role::Parallel,
-            _ => Role::Whole,
+        // A handler is not told which part it has, so it must be able to read that from an operand.
+        let is_parallel = arrays[result..].iter().all(|array| has_it(array) == 1)
+            && result < arrays.len()
+            && arrays[..result].iter().map(has_it).max() == Some(1);
+        let role = if is_parallel && !is_listed("need_replication={") && !is_listed("permutation={") {
+            Role::Parallel
+        } else {
+            Role::Whole
         };
         let (number, size): (_, usize) = (rule.factors.len(), size.parse().ok()?);
         if let Some(factor) = rule.add(size, role, []) {

@@ -7,6 +7,7 @@
 mod custom;
 mod table;
 
+pub(crate) use custom::is_partitioned_callback;
 use smallvec::SmallVec;
 pub(crate) use table::{of, reducing_op};
 

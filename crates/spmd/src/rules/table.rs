@@ -197,6 +197,14 @@ impl Table<'_> {
             }
             Op::CustomCall(call) if call.is_top_k() => self.leading(rank - 1),
             Op::CustomCall(call) if call.is_allocation() => self.leading(usize::MAX),
+            Op::CustomCall(call) if custom::is_partitioned_callback(call) => {
+                for place in (0..result)
+                    .flat_map(|array| (0..self.dims[array].len()).map(move |dim| (array, dim)))
+                    .collect::<Vec<_>>()
+                {
+                    self.add(Parallel, [place]).into_iter().for_each(|factor| factor.must_divide = true);
+                }
+            }
             Op::CustomCall(_) => {
                 if let Some(rule) = custom::of(node.source.0, &self.dims, result)? {
                     self.rule = rule;

@@ -113,17 +113,24 @@ fn aliases(module: &Module, symbols: &Symbols, numbers: &[Option<usize>], result
     };
     let mut aliases: Vec<_> = chosen.chain(listed).filter(&mut claim).collect();
 
-    // A `jax.buffer_donor` takes the first free result of its shape.
-    let taken: FxHashSet<_> = aliases.iter().map(|alias| alias.output.clone()).collect();
-    let mut free: FxHashMap<_, Vec<usize>> = FxHashMap::default();
-    for result in (0..result_count).rev().filter(|&result| !taken.contains(&pair(0, result).output)) {
-        free.entry(entry.result_shape().subshape(&pair(0, result).output)).or_default().push(result);
-    }
+    // A `jax.buffer_donor` takes the first free result of its shape, or else of its size.
     let is_donor =
         |position| main.of_port("arg_attrs", position, "jax.buffer_donor").and_then(Attribute::boolean) == Some(true);
-    let open = arguments().filter(|&(position, _)| is_donor(position));
-    aliases.extend(
-        open.filter_map(|(_, number)| Some(pair(number, free.get_mut(&parameter_shape(number))?.pop()?))).filter(claim),
-    );
+    let mut open: Vec<_> = arguments().filter(|&(position, _)| is_donor(position)).map(|(_, number)| number).collect();
+    for by_shape in [true, false] {
+        let key = |shape: Option<&Shape>| {
+            shape?.as_array().map(|array| (array.size_bytes(), by_shape.then(|| array.clone())))
+        };
+        let taken: FxHashSet<_> = aliases.iter().map(|alias| alias.output.clone()).collect();
+        let mut free: FxHashMap<_, Vec<usize>> = FxHashMap::default();
+        for result in (0..result_count).rev().filter(|&result| !taken.contains(&pair(0, result).output)) {
+            free.entry(key(entry.result_shape().subshape(&pair(0, result).output))).or_default().push(result);
+        }
+        open.retain(|&number| {
+            let Some(result) = free.get_mut(&key(parameter_shape(number))).and_then(Vec::pop) else { return true };
+            aliases.extend(Some(pair(number, result)).filter(&mut claim));
+            false
+        });
+    }
     Ok(aliases)
 }
