@@ -21,7 +21,14 @@ impl ThreadFlags {
     pub(crate) fn start(&self) -> Result<()> {
         let threads =
             self.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from);
-        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start the threads")
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
+        #[cfg(all(feature = "compiler", target_env = "gnu"))]
+        let pool = {
+            crate::heap::configure();
+            crate::heap::start_huge_page();
+            pool.start_handler(|_| crate::heap::start_huge_page())
+        };
+        pool.build_global().context("cannot start the threads")
     }
 }
 

@@ -8,6 +8,8 @@ mod cluster;
 mod compile;
 mod compiler;
 mod diff;
+#[cfg(all(feature = "compiler", target_env = "gnu"))]
+mod heap;
 mod input;
 mod inspect;
 mod module_flags;

@@ -111,9 +111,14 @@ struct Rounded<'b> {
 
 /// The integer nearest to `x * factor`.
 fn round_product(x: Value<'_>, factor: f64, offset: i64) -> Rounded<'_> {
-    let shifter = 1.5 * two_to(mantissa_bits(x)) + offset as f64;
+    let shifter = shifter(x, offset);
     let sum = if factor == 1.0 { x + shifter } else { x.mul_add(factor, shifter) };
     Rounded { value: sum - shifter, bits: sum.to_bits() }
+}
+
+/// The large number that is added to make a [`Rounded`].
+fn shifter(x: Value<'_>, offset: i64) -> f64 {
+    1.5 * two_to(mantissa_bits(x)) + offset as f64
 }
 
 /// The power of two whose biased exponent is in the low bits of an integer.

@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_1_PI, FRAC_2_PI};
 
 use super::coefficients::{COS, COT, FUSED_SIN, HALF_PI_PARTS, SIN, WIDE_HALF_PI_PARTS};
 use super::large_angle::{self, AngleUnit};
-use super::{horner, odd_polynomial_of, polynomial, round_product, two_to};
+use super::{Rounded, horner, odd_polynomial_of, polynomial, round_product, shifter, two_to};
 use crate::{Cast, Library, Scalar, Value};
 
 /// `x - count * quarter_turns * π/2`.
@@ -95,6 +95,17 @@ fn single_sine<'b>(
     reduced_sine(r, with_large_angles(x, rough * rough, || r * r))
 }
 
+/// The count of half turns in an `F32`, which is `usual` as long as `|x|` is below `limit`. A scalar branches on that, so
+/// that its chain of instructions does not wait for the count.
+fn half_turns<'b>(x: Value<'b>, limit: f64, usual: f64, count: impl FnOnce() -> Rounded<'b>) -> Rounded<'b> {
+    if !is_left_to_library(x) {
+        return count();
+    }
+    let shifter = shifter(x, 0);
+    let sum = x.builder().replace_if_any(x.abs().gt(limit), x.like(shifter + usual), || count().bits.to_float_bits());
+    Rounded { value: sum - shifter, bits: sum.to_bits() }
+}
+
 /// `sin(x + quarter_turns * π/2)` of an `F64` that is not large.
 pub(super) fn double_sine(x: Value<'_>, quarter_turns: i64) -> Value<'_> {
     let k = round_product(x, FRAC_2_PI, 0);
@@ -111,7 +122,7 @@ pub(crate) fn sin(x: Value<'_>) -> Value<'_> {
     if x.scalar() == Scalar::F64 {
         return finish(x, double_sine(x, 0), Library::Sin, || odd(x, large_double_sine(x, 0)));
     }
-    let k = round_product(x, FRAC_1_PI, 0);
+    let k = half_turns(x, 1.57, 0.0, || round_product(x, FRAC_1_PI, 0));
     single_sine(x, k.value, k.bits, Library::Sin, || odd(x, reduce_large_single(x, 0)))
 }
 
@@ -119,7 +130,7 @@ pub(crate) fn cos(x: Value<'_>) -> Value<'_> {
     if x.scalar() == Scalar::F64 {
         return finish(x, double_sine(x, 1), Library::Cos, || large_double_sine(x, 1));
     }
-    let k = round_product(x.abs().mul_add(FRAC_1_PI, 0.5), 1.0, 0);
+    let k = half_turns(x, 3.125, 1.0, || round_product(x.abs().mul_add(FRAC_1_PI, 0.5), 1.0, 0));
     single_sine(x.abs(), k.value - 0.5, k.bits, Library::Cos, || reduce_large_single(x, 1))
 }
 
