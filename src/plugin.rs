@@ -6,9 +6,9 @@ pub use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
 pub use hlo_ir::sharding::Tiles;
 pub use hlo_ir::{OPERAND_TOKENS, RESULT_TOKENS};
 pub use profiler::joint_xspace;
-pub use spmd::{Gathered, OpenPorts};
+pub use spmd::{Gathered, OpenPorts, UserCall, UserProgram};
 
-use hlo_ir::sharding::{Placement, Replication};
+use hlo_ir::sharding::{Placement, Replication, Sharding};
 
 use crate::module::mlir;
 use crate::profiling::{ProfileOptions, Subject, XProfProfiler};
@@ -49,13 +49,29 @@ pub fn record_token_positions(module: Module) -> Module {
 }
 
 /// Makes the program of one device, unless the module is one already. A client's module of several partitions is over
-/// whole arrays even if it has no sharding.
-pub fn partition(module: Module, open: &OpenPorts) -> Result<(Module, Vec<Gathered>), Error> {
+/// whole arrays even if it has no sharding. `ask` partitions the custom calls of `user_targets`.
+pub fn partition(
+    module: Module,
+    open: &OpenPorts,
+    user_targets: &[String],
+    ask: impl FnMut(UserCall<'_>) -> Result<UserProgram, String>,
+) -> Result<(Module, Vec<Gathered>), Error> {
     if module.ir().config().num_partitions == 1 && !hlo_ir::needs_partitioning(module.ir()) {
         return Ok((module, Vec::new()));
     }
-    let partitioned = Error::from_panics("partitioning", || crate::sharded::partition(module.ir(), open))?;
+    let partition = || spmd::partition(&spmd::expand_user_calls(module.into_ir(), open, user_targets, ask)?, open);
+    let partitioned = Error::from_panics("partitioning", || partition().map_err(crate::sharded::failed))?;
     Ok((Module(partitioned.module), partitioned.gathers))
+}
+
+/// Reads StableHLO, and the serialized `OpSharding`s of its operands and of its result.
+pub fn read_user_program(code: &[u8], operands: &[&[u8]], result: &[u8]) -> Result<UserProgram, Error> {
+    let read = |bytes: &[u8]| Sharding::from_proto(bytes).ok_or_else(|| Error::invalid("a sharding is malformed"));
+    Ok(UserProgram {
+        module: record_token_positions(Module::from_stablehlo(code)?).into_ir(),
+        operand_shardings: operands.iter().copied().map(read).collect::<Result<_, _>>()?,
+        result_sharding: read(result)?,
+    })
 }
 
 /// A module as a binary `HloModuleProto`, without the values of large constants.
@@ -65,7 +81,7 @@ pub fn outline(module: &Module) -> Vec<u8> {
 
 /// The serialized `OpSharding` of an array that every device has.
 pub fn replicated_sharding() -> Vec<u8> {
-    hlo_ir::sharding::Sharding::from(Placement::Untiled(Replication::Replicated)).to_proto()
+    Sharding::from(Placement::Untiled(Replication::Replicated)).to_proto()
 }
 
 /// Loads the program of one device, even if it was made from whole arrays.

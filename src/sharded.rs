@@ -8,11 +8,11 @@ use crate::{
     Signature,
 };
 
-pub(crate) fn partition(module: &hlo_ir::Module, open: &OpenPorts) -> Result<Partitioned, Error> {
-    spmd::partition(module, open).map_err(|error| match error {
+pub(crate) fn failed(error: PartitionError) -> Error {
+    match error {
         PartitionError::Unsupported { .. } => Error::new(ErrorKind::Unsupported, error),
         _ => Error::invalid(error),
-    })
+    }
 }
 
 /// Returns the program of one device, and a warning for each array that every device must gather.
@@ -20,7 +20,7 @@ pub(crate) fn partition_if_needed(module: hlo_ir::Module) -> Result<(hlo_ir::Mod
     if !hlo_ir::needs_partitioning(&module) {
         return Ok((module, Vec::new()));
     }
-    let Partitioned { module, gathers } = partition(&module, &OpenPorts::default())?;
+    let Partitioned { module, gathers } = spmd::partition(&module, &OpenPorts::default()).map_err(failed)?;
     gathers.iter().for_each(|gather| tracing::warn!("{gather}"));
     Ok((module, gathers.iter().map(ToString::to_string).collect()))
 }

@@ -12,7 +12,7 @@ import threading
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
+from jax._src import custom_partitioning, xla_bridge
 from jaxlib import _profiler, xla_client
 
 from helio_jax import _callbacks, _ffi, library_path
@@ -23,6 +23,7 @@ def take_over(platforms: list[str]) -> None:
     """`platforms` are those that the user has asked for."""
     api = xla_client.load_pjrt_plugin_dynamically("cpu", str(library_path()))
     _profiler.register_plugin_profiler(api)
+    _register_custom_partitioning(api)
     _callbacks.install()
     _ffi.install()
     threading.Thread(target=_follow_interrupts, name="helio-interrupts", daemon=True).start()
@@ -31,6 +32,16 @@ def take_over(platforms: list[str]) -> None:
     xla_bridge._alias_to_platforms["helio"] = ["cpu"]
     renamed = [{"helio": "cpu", "cpu": "xla"}.get(platform, platform) for platform in platforms]
     jax.config.update("jax_platforms", ",".join(dict.fromkeys([*renamed, "xla"])))
+
+
+def _register_custom_partitioning(api: Any) -> None:
+    xla_client.register_custom_call_partitioner(
+        custom_partitioning._CUSTOM_PARTITIONING_CALL_NAME,
+        custom_partitioning._custom_partitioning_propagate_user_sharding,
+        custom_partitioning._custom_partitioning_partition,
+        custom_partitioning._custom_partitioning_infer_sharding_from_operands,
+        c_api=api,
+    )
 
 
 def _make_client() -> Any:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding
 
 
@@ -42,6 +43,16 @@ def test_lapack_divides_a_batch_and_gathers_the_rest():
     np.testing.assert_array_equal(solve(a[0], sharded(np.ones((4, 6)), None, "i")), np.full((4, 6), 0.5))
 
 
+def test_custom_partitioning_runs_the_users_program_on_each_part():
+    def partition(mesh, operands, result):
+        return mesh, lambda part: jax.lax.psum(part.sum(0), "i"), NamedSharding(mesh, jax.P()), (operands[0].sharding,)
+
+    total = custom_partitioning(lambda x: x.sum(0))
+    total.def_partition(partition, sharding_rule="i j -> j")
+    x = np.arange(8.0).reshape(4, 2)
+    np.testing.assert_array_equal(jax.jit(total)(sharded(x, "i")), [12, 16])
+
+
 def test_a_donor_takes_a_result_of_its_size():
     x = sharded(np.ones((4, 1)), "i")
     y = jax.jit(lambda x: x.reshape(4) + 1, donate_argnums=0)(x)
@@ -65,4 +76,4 @@ def test_a_partitioned_callback_sees_each_part():
 def test_gathering_a_large_array_is_reported(capfd, size, is_reported):
     jax.jit(lambda x: jnp.fft.fft(x)).lower(sharded(np.ones(size, np.complex64), "i")).compile()
     message = capfd.readouterr().err
-    assert ("test_sharding.py" in message and "every device gathers" in message) == is_reported
+    assert ("test_sharding.py" in message and "the devices gather" in message) == is_reported

@@ -11,7 +11,7 @@ use super::failed;
 use crate::sharded::{cut_tile, paste_tile};
 use crate::{ArgumentError, ArrayShape, Buffer, Cluster, Error, Signature};
 
-/// A single device has no such axis.
+/// Adds a leading axis of `count` arrays, unless there is only one.
 pub(super) fn stacked(shape: &ArrayShape, count: usize) -> ArrayShape {
     match count {
         1 => shape.clone(),
@@ -19,7 +19,8 @@ pub(super) fn stacked(shape: &ArrayShape, count: usize) -> ArrayShape {
     }
 }
 
-/// Which bytes of a stacked array hold the array of `shape` that `device` has, or has a tile of, and its partition there.
+/// Returns the bytes of the array of `shape`, within a stack, that `device` draws on. If that array has tiles, the second
+/// result says which partition's tile the device has.
 fn place(shape: &ArrayShape, tiles: Option<&Tiles>, device: usize) -> (Range<usize>, usize) {
     let partitions = tiles.map_or(1, |tiles| tiles.of_partitions().len());
     let start = device / partitions * shape.size_bytes();

@@ -59,12 +59,13 @@ proptest! {
     }
 }
 
-const SUM: &str = "sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }";
+const COMBINERS: &str = "sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }
+    at_least { a = f32[] parameter(0)  b = f32[] parameter(1)  c = pred[] compare(a, b), direction=GE }";
 
 /// Checks a module on four devices against one, and returns the collectives of its partitioned form with their shapes.
 /// `ROWS`, `COLUMNS` and `WHOLE` stand for the shardings of a matrix.
 fn collectives_of(body: &str) -> Vec<String> {
-    let text = format!("HloModule m, num_partitions=4\n{SUM}\nENTRY main {{ {body} }}")
+    let text = format!("HloModule m, num_partitions=4\n{COMBINERS}\nENTRY main {{ {body} }}")
         .replace("ROWS", "sharding={devices=[4,1]<=[4]}")
         .replace("COLUMNS", "sharding={devices=[1,4]<=[4]}")
         .replace("WHOLE", "sharding={replicated}");
@@ -109,6 +110,50 @@ fn a_window_exchanges_only_its_halos() {
 }
 
 #[test]
+fn the_gradient_of_a_pool_exchanges_only_its_halos() {
+    for (size, stride, rows) in [(3, 2, 29), (2, 2, 32), (2, 3, 31), (5, 1, 14)] {
+        let windows = (rows - size) / stride + 1;
+        let maximum = format!(
+            "x = f32[{rows},5] parameter(0), ROWS  dy = f32[{windows},5] parameter(1), ROWS  zero = f32[] constant(0)
+             dx = f32[{rows},5] select-and-scatter(x, dy, zero), window={{size={size}x1 stride={stride}x1}},
+               select=at_least, scatter=sum, ROWS"
+        );
+        assert!(collectives_of(&maximum).iter().all(|op| op.starts_with("collective-permute")), "{maximum}");
+    }
+    let spread = "x = f32[16,5] parameter(0), ROWS  zero = f32[] constant(0)
+        y = f32[34,5] pad(x, zero), padding=2_1_1x0_0_0, ROWS";
+    assert!(collectives_of(spread).iter().all(|op| op == "collective-permute f32[1,5]"));
+}
+
+#[test]
+fn a_cumulative_sum_exchanges_only_its_totals() {
+    for padding in ["29_0", "0_29"] {
+        let scan = format!(
+            "x = f32[30,5] parameter(0), ROWS  zero = f32[] constant(0)
+             y = f32[30,5] reduce-window(x, zero), window={{size=30x1 pad={padding}x0_0}}, to_apply=sum, ROWS"
+        );
+        assert_eq!(collectives_of(&scan), ["all-gather f32[4,5]"]);
+    }
+}
+
+#[test]
+fn a_device_is_sent_only_the_rows_that_it_lacks() {
+    let half = "x = f32[32,5] parameter(0), ROWS  y = f32[16,5] slice(x), slice={[0:16], [0:5]}, ROWS";
+    assert_eq!(collectives_of(half), ["collective-permute f32[4,5]"; 2]);
+    let flat = "x = f32[15,8] parameter(0), ROWS  y = f32[60,2] reshape(x), ROWS";
+    assert_eq!(collectives_of(flat), ["collective-permute f32[6]"]);
+}
+
+#[test]
+fn partial_sums_that_are_added_share_a_collective() {
+    let gradient = "x = f32[64,4] parameter(0), ROWS  y = f32[64,4] parameter(1), ROWS
+        a = f32[4,4] dot(x, y), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+        b = f32[4,4] dot(x, x), lhs_contracting_dims={0}, rhs_contracting_dims={0}
+        turned = f32[4,4] transpose(a), dimensions={1,0}  total = f32[4,4] add(turned, b), WHOLE";
+    assert_eq!(collectives_of(gradient), ["all-reduce f32[4,4]"]);
+}
+
+#[test]
 fn a_sharded_table_stays_where_it_is() {
     let lookup = "table = f32[99,8] parameter(0), ROWS  ids = s32[6,1] parameter(1), WHOLE
         y = f32[6,8] gather(table, ids), offset_dims={1}, collapsed_slice_dims={0}, start_index_map={0},
@@ -141,7 +186,7 @@ fn gathering_everything_is_reported_with_the_source_line() {
           z = c64[8] call(x), to_apply=library, metadata={source_file="model.py" source_line=12} }"#;
     let compiled = helio::compile(parse(text), &CompileOptions::default()).unwrap();
     let expected =
-        "y at model.py:12: fft cannot be divided as its operand is, so every device gathers all of that c64[8]";
+        "y at model.py:12: fft cannot be divided along dimension 0 of its operand c64[8], so the devices gather that";
     assert_eq!(compiled.warnings(), [expected]);
 }
 
@@ -155,6 +200,17 @@ fn a_sharding_that_does_not_fit_is_an_error() {
             "x = f32[4] parameter(0), sharding={devices=[2]<=[2]}
              y = f32[3] custom-call(x), custom_call_target=\"SPMDFullToShardShape\"",
             "y: its sharding does not make f32[3] the part of f32[4]",
+        ),
+        (
+            "x = f32[4] parameter(0), sharding={devices=[2]<=[2]}
+             y = f32[3] custom-call(), custom_call_target=\"xla.sdy.ShardingGroup\"",
+            "y: it must return its only operand",
+        ),
+        (
+            "x = f32[4,2] parameter(0), sharding={devices=[2,1]<=[2]}
+             y = f32[2,2] custom-call(x), custom_call_target=\"SPMDFullToShardShape\"
+             z = f32[2,2] custom-call(y), custom_call_target=\"Sharding\", sharding={devices=[1,2]<=[2]}",
+            "y: an array inside its region is sharded along a manual axis",
         ),
     ] {
         let module = parse(&format!("HloModule m, num_partitions=2 ENTRY main {{ {body} }}"));

@@ -19,6 +19,7 @@ mod interrupt;
 mod layout;
 mod loaded;
 mod options;
+mod partitioners;
 mod ports;
 mod profiler;
 mod program;

@@ -11,7 +11,7 @@ use crate::client::Client;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::program::Program;
-use crate::{ffi, layout, lock, wire};
+use crate::{ffi, layout, lock, partitioners, wire};
 
 /// A program of at most this many instructions runs on the caller's thread. It then takes about as long as handing it
 /// to the queue's thread and waking the caller would, which is some tens of microseconds.
@@ -109,7 +109,7 @@ fn partition(module: Module, request: &wire::CompileOptions) -> Result<Module> {
         parameters: flags(|build| &build.open_parameters),
         results: flags(|build| &build.open_results),
     };
-    let (module, gathers) = plugin::partition(module, &open)?;
+    let (module, gathers) = plugin::partition(module, &open, &partitioners::targets(), partitioners::ask)?;
     for gather in gathers.iter().filter(|gather| gather.size_bytes() >= MIN_REPORTED_GATHER_BYTES) {
         _ = writeln!(io::stderr(), "helio: warning: {gather}");
     }

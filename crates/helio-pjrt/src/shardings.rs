@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use crate::abi::{Address, Extension, Function, functions, get};
-use crate::ffi;
+use crate::partitioners;
 use crate::program::Program;
 
 functions! {
@@ -14,4 +14,4 @@ functions! {
 }
 
 pub(crate) static EXTENSION: Extension<[Function; FUNCTIONS.len()]> =
-    Extension::new(19, Address::of(&ffi::registry::EXTENSION), FUNCTIONS);
+    Extension::new(19, Address::of(&partitioners::EXTENSION), FUNCTIONS);

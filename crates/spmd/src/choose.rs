@@ -8,7 +8,8 @@ use crate::grid::{Axes, Grid, Split, uses};
 use crate::reshard;
 use crate::rules::{Role, Rule};
 
-/// A device does this many steps of an op's loops, or reads this many bytes, in the time that it receives one byte.
+/// A device is taken to do this many steps of an op's loops, or to read this many bytes, in the time that it receives one
+/// byte. That is an estimate for a network, not a measurement.
 const STEPS_PER_BYTE: f64 = 64.0;
 
 /// Only the largest operands get a say, which bounds the time for an op that has many.
@@ -121,7 +122,7 @@ pub(crate) fn scattered(grid: &Grid, dims: &[usize], from: &Split, to: &Split, a
     (0..dims.len()).filter_map(of_dim).collect()
 }
 
-/// The bytes that a device receives, and its other work in the same unit.
+/// The bytes that a device receives, and its other work in the same unit. Halos count as free.
 fn costs(rule: &Rule, arrays: &[Array<'_>], result: usize, assignment: &[Axes], grid: &Grid) -> [f64; 2] {
     let (reduced, mut moved) = (reduced_axes(rule, assignment), 0.0);
     let mut work: f64 =
@@ -135,7 +136,7 @@ fn costs(rule: &Rule, arrays: &[Array<'_>], result: usize, assignment: &[Axes], 
             elements = splits.iter().map(|from| reshard::cost(grid, dims, from, &split)).min().unwrap_or(0);
         } else {
             if !reduced.is_empty() {
-                // A reduce-scatter moves all that it is given, and an all-reduce of what remains moves that twice.
+                // In a reduce-scatter, a device receives about as much as it had. An all-reduce also gathers that again.
                 let scatters = scattered(grid, dims, &split, splits[0], &reduced);
                 elements += if scatters.is_empty() { 0 } else { part(&split) };
                 scatters.iter().for_each(|(dim, axes)| split[*dim].extend_from_slice(axes));

@@ -15,6 +15,7 @@
 #![forbid(unsafe_code)]
 
 mod annotations;
+mod by_user;
 mod choose;
 mod emit;
 mod graph;
@@ -27,6 +28,7 @@ mod rules;
 
 use std::fmt;
 
+pub use by_user::{UserCall, UserProgram, expand_user_calls};
 use hlo_ir::{Instruction, Module, ShapeError};
 
 /// Which parameters and results without a sharding of their own may get one by propagation. The others are replicated.
@@ -44,11 +46,12 @@ pub struct Partitioned {
     pub gathers: Vec<Gathered>,
 }
 
-/// An op that cannot be divided as its operand is, so that every device gets the whole operand.
+/// An op that cannot be divided as its operand is, so that the devices gather one of its dimensions.
 #[derive(Clone, Debug)]
 pub struct Gathered {
     place: String,
     op: String,
+    dim: usize,
     shape: hlo_ir::ArrayShape,
 }
 
@@ -67,11 +70,17 @@ type Result<T> = std::result::Result<T, PartitionError>;
 
 /// Partitions a verified module over its number of partitions.
 pub fn partition(module: &Module, open: &OpenPorts) -> Result<Partitioned> {
+    let (graph, rules) = propagated(module, open)?;
+    emit::emit(&graph, &rules)
+}
+
+/// The graph of a module with all its shardings, and the rule of each node.
+fn propagated<'m>(module: &'m Module, open: &OpenPorts) -> Result<(graph::Graph<'m>, Vec<rules::Rule>)> {
     let mut graph = import::import(module, open)?;
     let rules: Vec<_> = graph.nodes.iter().map(|node| rules::of(&graph, node)).collect::<Result<_>>()?;
     propagate::propagate(&mut graph, &rules);
     ports::settle(&mut graph);
-    emit::emit(&graph, &rules)
+    Ok((graph, rules))
 }
 
 impl Gathered {
@@ -82,8 +91,11 @@ impl Gathered {
 
 impl fmt::Display for Gathered {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { place, op, shape } = self;
-        write!(f, "{place}: {op} cannot be divided as its operand is, so every device gathers all of that {shape}")
+        let Self { place, op, dim, shape } = self;
+        write!(
+            f,
+            "{place}: {op} cannot be divided along dimension {dim} of its operand {shape}, so the devices gather that"
+        )
     }
 }
 

@@ -5,7 +5,7 @@
 //! repeated until nothing changes. A sharding only ever grows, so that ends.
 //!
 //! Where shardings conflict, the order of the steps decides. It is Shardy's, since users expect its choices. Dimensions
-//! with a lower priority go first. Then come five phases, which begin with the ops that need no communication.
+//! with a lower priority number go first. Then come five phases, which begin with the ops that need no communication.
 
 use std::borrow::Cow;
 use std::cmp::Reverse;

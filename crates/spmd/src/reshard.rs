@@ -64,7 +64,8 @@ fn next_step(grid: &Grid, dims: &[usize], from: &Split, to: &Split) -> Step {
         if holds(&from[dim]) && holds(&to[dim]) { length } else { 0 }
     };
     let surplus = |dim: usize| &from[dim][kept(dim)..];
-    // The axes that a dimension is ready to get, up to the last after which the rest can still follow.
+    // The longest run of available axes that a dimension can get next. Padding may rule out stopping half-way: 5 elements
+    // cannot get from one part to four by way of two.
     let wanted = |dim: usize, is_available: &dyn Fn(&[Axis]) -> bool| {
         let start = from[dim].len();
         let ends = (start + 1..=to[dim].len()).rev().filter(|_| surplus(dim).is_empty());
@@ -101,6 +102,16 @@ fn next_step(grid: &Grid, dims: &[usize], from: &Split, to: &Split) -> Step {
             if let Some(&axis) = to.iter().flatten().find(helps) {
                 return Step::Slice { dim, axes: Axes::from_slice(&[axis]) };
             }
+        }
+    }
+    // A dimension with too many parts can give any axis to one with too few, and a permutation then follows.
+    for (source, target) in all.clone().flat_map(|source| all.clone().map(move |target| (source, target))) {
+        let Some(&axis) = surplus(source).last() else { continue };
+        let exceeds = |more: &Axes, fewer: &Axes| grid.count(more).is_multiple_of(grid.count(fewer) * grid.size(axis));
+        let is_even = dims[source].is_multiple_of(grid.count(&from[source]))
+            && dims[target].is_multiple_of(grid.count(&to[target]));
+        if is_even && exceeds(&from[source], &to[source]) && exceeds(&to[target], &from[target]) {
+            return Step::AllToAll { from: source, to: target, axes: Axes::from_slice(&[axis]) };
         }
     }
     // An axis that another dimension wants may yet get there by an all-to-all, so the others are gathered first.

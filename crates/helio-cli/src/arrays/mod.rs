@@ -117,7 +117,7 @@ fn place(paths: &[PathBuf], parameters: &Parameters, wanted: Wanted, maps: bool)
     placed.with_context(files)
 }
 
-/// The array of an `.npy` file has no name.
+/// Reads the arrays of one file, with their names; that of an `.npy` file has none. If `maps`, the file is mapped.
 fn read_file(path: &Path, maps: bool) -> Result<Vec<(Option<String>, Stored)>> {
     let mut file = BufReader::new(File::open(path)?);
     // SAFETY: the user does not change the inputs while the command reads them.

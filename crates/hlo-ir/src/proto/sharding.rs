@@ -111,6 +111,11 @@ fn write_replication(replication: &Replication) -> u32 {
 }
 
 impl Sharding {
+    /// Reads a serialized `OpSharding`, unless it is malformed.
+    pub fn from_proto(bytes: &[u8]) -> Option<Self> {
+        read(&prost::Message::decode(bytes).ok()?).ok()
+    }
+
     /// A serialized `OpSharding`.
     pub fn to_proto(&self) -> Vec<u8> {
         prost::Message::encode_to_vec(&write(self))

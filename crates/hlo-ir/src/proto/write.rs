@@ -106,6 +106,13 @@ impl Instruction {
     }
 }
 
+impl Shape {
+    /// A serialized `ShapeProto`.
+    pub fn to_proto(&self) -> Vec<u8> {
+        write_shape(self).encode_to_vec()
+    }
+}
+
 fn encoded(message: &impl Message) -> Bytes {
     message.encode_to_vec().into()
 }

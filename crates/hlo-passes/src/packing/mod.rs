@@ -30,9 +30,8 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
     }
     let plans = plan::plan(&module, options);
     let instructions = module.computations().iter().flat_map(|computation| computation.instructions());
-    let sizes_bytes = instructions.zip(plans.iter().flatten()).filter_map(|(instruction, plan)| {
-        matches!(plan, Some(Plan::Constant(_))).then(|| instruction.array().size_bytes())
-    });
+    let packed = instructions.zip(plans.iter().flatten()).filter(|(_, plan)| matches!(plan, Some(Plan::Constant(_))));
+    let sizes_bytes = packed.map(|(instruction, _)| instruction.array().size_bytes());
     let mut constants = Constants { arena: Arena::new(sizes_bytes)?, known: FxHashMap::default() };
     // Each old constant is dropped as soon as it has been replaced, so a model is never in memory twice.
     rewrite_planned(module, plans, |emitter, plan, instruction, operands| {

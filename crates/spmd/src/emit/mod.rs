@@ -5,10 +5,12 @@
 //! are added share one collective.
 
 mod build;
+mod fetch;
 mod indexing;
 mod moves;
 mod ops;
 mod reductions;
+mod scan;
 mod windows;
 
 use std::sync::Arc;
@@ -19,8 +21,8 @@ use hlo_ir::{Alias, Annotations, BinaryOp, Closure, CollectiveKind, Direction, M
 use self::build::{Build, Id};
 use crate::choose::{self, Array};
 use crate::graph::{Graph, Kind, Node, Region, ValueId, leaves};
-use crate::grid::{Axes, Split, is_replicated, replicated};
-use crate::rules::Rule;
+use crate::grid::{Axes, Split, is_replicated, replicated, uses};
+use crate::rules::{Role, Rule};
 use crate::{Gathered, PartitionError, Partitioned, Result, ports, reshard};
 
 /// What a device has of one value.
@@ -94,6 +96,20 @@ fn aliases_that_fit(module: &Module) -> Vec<Alias> {
         kept.extend(found);
     }
     kept
+}
+
+/// An operand with a dimension that must be gathered, because the op cannot divide it and has no other use for its axes.
+fn gathered(node: &Node<'_>, rule: &Rule, arrays: &[Array<'_>], assignment: &[Axes]) -> Option<(ValueId, usize)> {
+    node.operands.iter().zip(arrays).zip(&rule.arrays).find_map(|((&operand, array), dims)| {
+        let is_lost = |dim: &usize| {
+            dims[*dim]
+                .iter()
+                .map(|&factor| &rule.factors[factor])
+                .all(|factor| factor.role == Role::Whole || factor.must_divide)
+                && array.splits.iter().all(|split| split[*dim].iter().any(|&axis| !uses(assignment, axis)))
+        };
+        Some((operand, (0..dims.len()).find(is_lost).filter(|_| !array.dims.contains(&0))?))
+    })
 }
 
 /// A shape with the tuples of `tree` and the given leaves.
@@ -240,6 +256,12 @@ impl Emitter<'_> {
         let (operand, result) = (node.operands[0], node.results[0]);
         let inner = &self.graph.values[if is_entry { result } else { operand }];
         let mut inside = inner.spec.split.clone();
+        if manual.iter().flatten().any(|&axis| uses(&inside, axis)) {
+            return Err(PartitionError::invalid(
+                node.source.0,
+                "an array inside its region is sharded along a manual axis",
+            ));
+        }
         for ((axes, manual), size) in inside.iter_mut().zip(manual).zip(inner.dims()) {
             while !manual.is_empty() && !size.is_multiple_of(self.graph.grid.count(axes)) {
                 axes.pop();
@@ -284,7 +306,7 @@ impl Emitter<'_> {
     /// Emits an op that has a rule.
     fn divided(&mut self, node: &Node<'_>, rule: &Rule) -> Result<()> {
         let graph = self.graph;
-        if self.adds_partial_sums(node)? {
+        if self.adds_partial_sums(node)? || self.moves_partial_sum(node)? || self.reshapes_rows(node, rule)? {
             return Ok(());
         }
         let array = |(at, value): (usize, ValueId)| {
@@ -303,22 +325,18 @@ impl Emitter<'_> {
             true => vec![Axes::new(); rule.factors.len()],
             false => choose::assignment(rule, &arrays, node.operands.len(), &graph.grid),
         };
-        let must_gather = |&(_, array): &(&ValueId, &Array<'_>)| {
-            !array.splits.iter().any(|split| is_replicated(split)) && !array.dims.contains(&0)
-        };
-        if let Some((&operand, _)) =
-            node.operands.iter().zip(&arrays).find(must_gather).filter(|_| is_replicated(&assignment))
-        {
+        self.gathers.extend(gathered(node, rule, &arrays, &assignment).map(|(operand, dim)| {
             let op = match &node.source.0.op {
                 Op::CustomCall(call) => format!("the custom call {:?}", call.target),
                 other => other.name().to_owned(),
             };
-            self.gathers.push(Gathered {
+            Gathered {
                 place: crate::place(node.source.0, node.caller),
                 op,
+                dim,
                 shape: graph.values[operand].array().clone(),
-            });
-        }
+            }
+        }));
         let splits: Vec<_> = (0..arrays.len()).map(|array| rule.split(array, &assignment)).collect();
         let (of_operands, of_results) = splits.split_at(node.operands.len());
         let operands = node
@@ -336,6 +354,53 @@ impl Emitter<'_> {
             self.hold(value, Held { versions: vec![(split.clone(), id)], partial: partial.clone() });
         }
         Ok(())
+    }
+
+    /// A partial sum stays partial through a transpose or a reshape that is its only user, as in the gradient of weights.
+    fn moves_partial_sum(&mut self, node: &Node<'_>) -> Result<bool> {
+        let (Kind::Op, &[operand], &[result]) = (&node.kind, &node.operands[..], &node.results[..]) else {
+            return Ok(false);
+        };
+        let (Held { versions, partial }, op) = (&self.held[operand], &node.source.0.op);
+        let ((split, id), dims) = (&versions[0], self.graph.values[result].dims());
+        let split: Split = match op {
+            _ if partial.is_none() || self.graph.values[operand].use_count > 1 => return Ok(false),
+            Op::Transpose { permutation } => permutation.iter().map(|&dim| split[dim].clone()).collect(),
+            Op::Reshape if is_replicated(split) && is_replicated(&self.graph.values[result].spec.split) => {
+                replicated(dims.len())
+            }
+            _ => return Ok(false),
+        };
+        let moved = self.build.shaped(op.clone(), &[*id], &self.graph.grid.part_dims(dims, &split))?;
+        self.hold(result, Held { versions: vec![(split, moved)], partial: partial.clone() });
+        Ok(true)
+    }
+
+    /// If a reshape's operand is divided into rows that do not line up with its factors, shifts the elements between
+    /// neighbours instead of gathering them.
+    fn reshapes_rows(&mut self, node: &Node<'_>, rule: &Rule) -> Result<bool> {
+        let (Kind::Op, Op::Reshape) = (&node.kind, &node.source.0.op) else { return Ok(false) };
+        let (graph, held) = (self.graph, &self.held[node.operands[0]]);
+        let ((split, id), [from, to]) =
+            (&held.versions[0], [node.operands[0], node.results[0]].map(|value| &graph.values[value]));
+        let (Some((axes, others)), Some((wanted, also_wanted))) = (split.split_first(), to.spec.split.split_first())
+        else {
+            return Ok(false);
+        };
+        let fitting: usize = rule.project(0, split, &graph.grid).iter().map(Axes::len).sum();
+        let lines_up = fitting == axes.len()
+            && [from, to].iter().all(|value| value.dims()[0].is_multiple_of(graph.grid.count(axes)));
+        let is_in_rows =
+            is_replicated(others) && is_replicated(also_wanted) && !wanted.is_empty() && axes.starts_with(wanted);
+        if lines_up || !is_in_rows || held.partial.is_some() || to.dims().contains(&0) || from.dims()[0] == to.dims()[0]
+        {
+            return Ok(false);
+        }
+        let (id, mut split) =
+            (self.build.reshape_rows(*id, [from.dims(), to.dims()], axes)?, replicated(to.dims().len()));
+        split[0].clone_from(axes);
+        self.define(node.results[0], split, id);
+        Ok(true)
     }
 
     /// If `node` adds two partial sums that nothing else needs, leaves their sum partial too.

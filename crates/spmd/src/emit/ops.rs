@@ -3,6 +3,7 @@
 use hlo_ir::{BinaryOp, Direction, ElementType, Op, Order, Shape};
 
 use super::build::{Build, Id};
+use super::scan::Scan;
 use crate::Result;
 use crate::graph::{Graph, Kind, Node};
 use crate::grid::{Axes, Split, is_replicated};
@@ -63,7 +64,11 @@ impl Build<'_> {
             Op::Reverse { dimensions } => only(self.reverse(&site, dimensions)),
             Op::Slice(slice) => self.static_slice(site, slice),
             Op::Pad(padding) => self.pad(site, padding),
+            Op::ReduceWindow { window, combiner } if let Some(scan) = Scan::of(&site, window, *combiner) => {
+                only(self.scan(&site, &scan))
+            }
             Op::ReduceWindow { window, combiner } => self.reduce_window(site, window, *combiner),
+            Op::SelectAndScatter { window, scatter, .. } => self.select_and_scatter(site, window, *scatter),
             Op::Convolution(convolution) => self.convolution(site, convolution),
             Op::Dot(_) => self.product(site, op.clone()),
             Op::Reduce { dimensions, combiner } => self.reduce(site, dimensions, *combiner),

@@ -1,130 +1,19 @@
-//! Ops along whose divided dimension a device needs elements that its neighbours have.
-//!
-//! All of them come down to one *fetch*: device `i` needs a range that begins at `first + i * step`. Relative to its own
-//! part, that range lies between the same two bounds for every device. So each device is sent the same slices of the
-//! same neighbours, its *halos*, joins them to its part, and cuts its range out of that. For a window of 3 over parts of
-//! 8, the bounds are -1 and 9: one element from either side.
+//! Ops along whose divided dimension a device needs elements that others have. Each comes down to a [fetch](super::fetch).
 
 use std::ops::Range;
 
-use hlo_ir::{
-    ArrayShape, CollectiveKind, ComputationId, Convolution, Dims, Direction, Op, PadDim, SliceDim, WindowDim,
-};
+use hlo_ir::{CollectiveKind, ComputationId, Convolution, Dims, Direction, Op, PadDim, Shape, SliceDim, WindowDim};
 
 use super::build::{Build, Id};
+use super::fetch::{Fetch, Source};
 use super::ops::{Parts, Site};
 use crate::Result;
 use crate::grid::Axes;
-use crate::rules::Role;
-
-/// One dimension of an array, which is divided along `axes` or else whole on every device.
-#[derive(Clone, Copy)]
-struct Source<'a> {
-    id: Id,
-    dim: usize,
-    size: usize,
-    axes: &'a Axes,
-    is_divided: bool,
-}
-
-struct Fetch {
-    first: i64,
-    step: usize,
-    length: usize,
-    /// The positions that matter. Those outside the array continue at its other end.
-    wanted: Range<i64>,
-    /// What any other position is to hold, if that matters too.
-    fill: Option<Id>,
-}
-
-impl<'a> Source<'a> {
-    fn of(site: &Site<'_>, operand: usize, dim: usize, axes: &'a Axes) -> Self {
-        let is_divided = !site.splits[operand][dim].is_empty();
-        Self { id: site.operands[operand], dim, size: site.whole(operand)[dim], axes, is_divided }
-    }
-}
+use crate::rules::{Role, reducing_op};
 
 impl Build<'_> {
-    fn fetch(&mut self, source: Source<'_>, Fetch { first, step, length, wanted, fill }: Fetch) -> Result<Id> {
-        let (Source { dim, axes, .. }, grid) = (source, self.grid);
-        let start = |part: usize| first + (part * step) as i64;
-        let needed = |part: usize| start(part).max(wanted.start)..(start(part) + length as i64).min(wanted.end);
-        let parts = Vec::from_iter((0..grid.count(axes)).filter(|&part| !needed(part).is_empty()));
-        let mut dims = self.dims(source.id)?;
-        dims[dim] = length;
-        let mut id = match parts.is_empty() {
-            true => self.zeros(&ArrayShape::new(self.element_type(source.id)?, &dims))?,
-            false => {
-                let (joined, [origin, stride]) = self.with_halos(source, &parts, &needed)?;
-                let offset = |part: usize| start(part) - origin - part as i64 * stride;
-                let offsets = parts.iter().map(|&part| offset(part));
-                let (least, most) = (offsets.clone().min().unwrap_or(0), offsets.max().unwrap_or(0));
-                let margins =
-                    [-least, most + length as i64 - self.dims(joined)?[dim] as i64].map(|margin| margin.max(0));
-                let padded = self.extended(joined, dim, margins.map(|margin| margin as usize))?;
-                let begin = self.table(|device| offset(grid.index(axes, device)).clamp(least, most) + margins[0])?;
-                self.slice_from(padded, dim, begin, length)?
-            }
-        };
-        if let Some(fill) =
-            fill.filter(|_| start(0) < wanted.start || start(grid.count(axes) - 1) + length as i64 > wanted.end)
-        {
-            let begin = self.table(|device| start(grid.index(axes, device)))?;
-            let positions = self.positions(&dims, dim, begin)?;
-            let is_wanted = self.is_within(positions, wanted)?;
-            id = self.masked(id, is_wanted, fill)?;
-        }
-        Ok(id)
-    }
-
-    /// Returns an array that has the range which each of `parts` needs. On the device of part `i`, it begins at the
-    /// position `origin + i * stride`, and those two are returned too.
-    fn with_halos(
-        &mut self,
-        source: Source<'_>,
-        parts: &[usize],
-        needed: &dyn Fn(usize) -> Range<i64>,
-    ) -> Result<(Id, [i64; 2])> {
-        let (Source { id, dim, axes, size, is_divided }, grid) = (source, self.grid);
-        let (count, own) = (grid.count(axes) as i64, self.dims(id)?[dim] as i64);
-        let relative = |part: usize| needed(part).start - part as i64 * own..needed(part).end - part as i64 * own;
-        let low = parts.iter().map(|&part| relative(part).start).min().unwrap_or(0);
-        let high = parts.iter().map(|&part| relative(part).end).max().unwrap_or(0);
-        let wraps = parts.iter().any(|&part| needed(part).start < 0 || needed(part).end > size as i64);
-        if !is_divided {
-            return Ok((id, [0, 0]));
-        } else if high - low > size as i64 && !wraps {
-            return Ok((self.collective(CollectiveKind::AllGather, id, grid.groups(axes), Some(dim), None)?, [0, 0]));
-        }
-        let mut pieces = Vec::new();
-        for distance in low.div_euclid(own)..=(high - 1).div_euclid(own) {
-            let there = distance * own..(distance + 1) * own;
-            let piece = self.slice(
-                id,
-                dim,
-                (low.max(there.start) - there.start) as usize..(high.min(there.end) - there.start) as usize,
-            )?;
-            let pair = |target: usize| {
-                let (part, range) = (grid.index(axes, target), relative(grid.index(axes, target)));
-                let holder = grid.neighbour(target, axes, (part as i64 + distance).rem_euclid(count) as usize);
-                (range.start.max(there.start) < range.end.min(there.end)).then(|| vec![holder, target])
-            };
-            let pairs = Vec::from_iter((0..grid.device_count()).filter_map(pair));
-            let is_own = distance % count == 0 || pairs.is_empty();
-            pieces.push(if is_own {
-                piece
-            } else {
-                self.collective(CollectiveKind::Permute, piece, pairs, None, None)?
-            });
-        }
-        Ok((
-            if let [only] = pieces[..] { only } else { self.add(Op::Concatenate { dimension: dim }, &pieces)? },
-            [low, own],
-        ))
-    }
-
     /// Fetches what `outputs` positions of a window need, where each device begins `step` further on in the dilated input.
-    /// Changes the window's padding to suit the fetched array.
+    /// Changes the window to suit the fetched array.
     fn fetch_window(
         &mut self,
         source: Source<'_>,
@@ -132,17 +21,67 @@ impl Build<'_> {
         [outputs, step]: [usize; 2],
         fill: Id,
     ) -> Result<Id> {
-        let dilation = window.base_dilation as i64;
+        let (dilation, pad_low, step) = (window.base_dilation as i64, window.pad_low, step as i64);
         let span = ((outputs - 1) * window.stride + (window.size - 1) * window.window_dilation + 1) as i64;
-        let first = -window.pad_low.div_euclid(dilation);
-        window.pad_low = window.pad_low.rem_euclid(dilation);
-        let length = (span - 1 - window.pad_low).div_euclid(dilation).max(0) + 1;
-        window.pad_high = span - window.pad_low - ((length - 1) * dilation + 1);
-        let wanted = 0..source.size as i64;
-        self.fetch(
-            source,
-            Fetch { first, step: step / window.base_dilation, length: length as usize, wanted, fill: Some(fill) },
-        )
+        let (wanted, begin) = (0..source.size as i64, |part: i64| part * step - pad_low);
+        if step % dilation == 0 {
+            window.pad_low = pad_low.rem_euclid(dilation);
+            let length = (span - 1 - window.pad_low).div_euclid(dilation).max(0) + 1;
+            window.pad_high = span - window.pad_low - ((length - 1) * dilation + 1);
+            let start = &|part| (begin(part) + dilation - 1).div_euclid(dilation);
+            return self.fetch(source, Fetch { start, length: length as usize, wanted, fill: Some(fill) });
+        }
+        // The devices begin at different phases of the dilation, so the holes are written out.
+        (window.pad_low, window.pad_high, window.base_dilation) = (0, 0, 1);
+        let (start, length) =
+            (&|part| begin(part).div_euclid(dilation), ((span + dilation - 2) / dilation + 1) as usize);
+        let fetched = self.fetch(source, Fetch { start, length, wanted, fill: Some(fill) })?;
+        let mut padding = vec![PadDim::default(); self.dims(fetched)?.len()];
+        padding[source.dim] = PadDim { low: 0, high: dilation - 1, interior: dilation as usize - 1 };
+        let dilated = self.add(Op::Pad(padding), &[fetched, fill])?;
+        let phase = self.of_part(source.axes, |part| begin(part).rem_euclid(dilation))?;
+        self.slice_from(dilated, source.dim, phase, span as usize)
+    }
+
+    /// Each device runs all the windows that touch its part, so those on a border run twice. The windows have no padding
+    /// along a divided dimension, and one that lies outside the array scatters a value that changes nothing.
+    pub(super) fn select_and_scatter(
+        &mut self,
+        mut site: Site<'_>,
+        window: &[WindowDim],
+        scatter: ComputationId,
+    ) -> Result<Parts> {
+        let (part, mut cuts) = (Dims::from_slice(site.part()), Vec::new());
+        for (dim, axes) in site.divided(0, Role::Shifted) {
+            let (size, stride, own) = (window[dim].size as i64, window[dim].stride as i64, part[dim] as i64);
+            let first = move |part: i64| (part * own - size + stride).div_euclid(stride).min(part * own / stride);
+            let counts =
+                (0..self.grid.count(axes) as i64).map(|part| ((part + 1) * own - 1) / stride - first(part) + 1);
+            let count = counts.max().unwrap_or(1);
+            let op = reducing_op(&site.graph.module[scatter]).expect("the rule has checked this");
+            let fill = Some(self.identity(op, self.element_type(site.operands[1])?)?);
+            let of_source = Fetch { start: &first, length: count as usize, wanted: 0..site.whole(1)[dim] as i64, fill };
+            site.operands[1] = self.fetch(Source::of(&site, 1, dim, axes), of_source)?;
+            let (length, wanted) = (((count - 1) * stride + size.max(stride)) as usize, 0..site.whole(0)[dim] as i64);
+            let of_operand = Fetch { start: &|part| first(part) * stride, length, wanted, fill: None };
+            site.operands[0] = self.fetch(Source::of(&site, 0, dim, axes), of_operand)?;
+            cuts.push((dim, self.of_part(axes, |part| part * own - first(part) * stride)?));
+        }
+        site.shapes[0] = Shape::Array(self.array(site.operands[0])?);
+        let scattered = self.unchanged(&site, site.node.source.0.op.clone())?.0[0];
+        let cut = cuts.into_iter().try_fold(scattered, |id, (dim, start)| self.slice_from(id, dim, start, part[dim]));
+        Ok((vec![cut?], None))
+    }
+
+    /// A reshape between arrays that are both divided along `axes`, and only in their first dimensions.
+    pub(super) fn reshape_rows(&mut self, id: Id, [from, to]: [&[usize]; 2], axes: &Axes) -> Result<Id> {
+        let (size, mut part) = (from.iter().product(), Dims::from_slice(to));
+        part[0] = self.grid.part_size(to[0], axes);
+        let (flat, length) =
+            (self.shaped(Op::Reshape, &[id], &[self.array(id)?.element_count()])?, part.iter().product());
+        let fetch = Fetch { start: &|part| part * length as i64, length, wanted: 0..size as i64, fill: None };
+        let fetched = self.fetch(Source { id: flat, dim: 0, size, axes, is_divided: true }, fetch)?;
+        self.shaped(Op::Reshape, &[fetched], &part)
     }
 
     /// Fetches for a window of `operand` whose positions are the result's dimension `output`.
@@ -171,7 +110,7 @@ impl Build<'_> {
         for (dim, padding) in padding.iter().enumerate() {
             let mut window = padding.as_window();
             self.slide(&mut site, [0, dim, dim], &mut window, fill)?;
-            local.push(PadDim { low: window.pad_low, high: window.pad_high, ..*padding });
+            local.push(PadDim { low: window.pad_low, high: window.pad_high, interior: window.base_dilation - 1 });
         }
         self.unchanged(&site, Op::Pad(local))
     }
@@ -222,7 +161,12 @@ impl Build<'_> {
         for (dim, axes) in splits[1].iter().enumerate().filter(|(_, axes)| !axes.is_empty()) {
             let (SliceDim { start, limit, stride }, outputs) = (slice[dim], site.part()[dim]);
             let (first, length) = (start as i64, (outputs - 1) * stride + 1);
-            let fetch = Fetch { first, step: outputs * stride, length, wanted: first..limit as i64, fill: None };
+            let fetch = Fetch {
+                start: &|part| first + part * (outputs * stride) as i64,
+                length,
+                wanted: first..limit as i64,
+                fill: None,
+            };
             site.operands[0] = self.fetch(Source::of(&site, 0, dim, axes), fetch)?;
             local[dim] = SliceDim { start: 0, limit: length, stride };
         }
@@ -244,7 +188,8 @@ impl Build<'_> {
                 None,
             )?;
             let (size, first) = (count * length, (count * length - site.whole(0)[dim]) as i64);
-            let fetch = Fetch { first, step: length, length, wanted: first..size as i64, fill: None };
+            let fetch =
+                Fetch { start: &|part| first + part * length as i64, length, wanted: first..size as i64, fill: None };
             id = self.fetch(Source { id, dim, size, axes, is_divided: true }, fetch)?;
         }
         Ok(id)
@@ -276,8 +221,9 @@ impl Build<'_> {
         let positions = self.positions(site.part(), dim, first)?;
         for (source, wanted) in runs {
             let next = done + wanted.end - wanted.start;
+            let origin = wanted.start - done;
             let mut piece =
-                self.fetch(source, Fetch { first: wanted.start - done, step: length, length, wanted, fill: None })?;
+                self.fetch(source, Fetch { start: &|part| origin + part * length as i64, length, wanted, fill: None })?;
             if let Some(earlier) = joined {
                 let is_earlier = self.compare(positions, Direction::Lt, done)?;
                 piece = self.add(Op::Select, &[is_earlier, earlier, piece])?;

@@ -34,7 +34,10 @@ impl<'m> Importer<'m> {
             .collect();
         let cross = |((&operand, shape), annotation): ((&ValueId, &hlo_ir::Shape), Option<annotations::Annotation>)| {
             let (Some(from), Some(to)) = (self.values[operand].shape.as_array().cloned(), shape.as_array()) else {
-                return Ok(operand);
+                let is_token = self.values[operand].shape == *shape;
+                return is_token
+                    .then_some(operand)
+                    .ok_or_else(|| PartitionError::invalid(instruction, "it mixes a token and an array"));
             };
             let (outer, inner) = if is_entry { (&from, to) } else { (to, &from) };
             let misfit = || {
@@ -56,6 +59,18 @@ impl<'m> Importer<'m> {
                 Request::Native(spec) => {
                     let manual =
                         manual_part(&self.meshes.grid, &spec.split, [outer.dims(), inner.dims()]).ok_or_else(misfit)?;
+                    let is_named = |(axes, manual): (&Axes, &Axes)| {
+                        axes.iter().all(|axis| manual.contains(axis) == spec.kept_out.contains(axis))
+                    };
+                    if manual_axes.is_some()
+                        && outer.element_count() > 0
+                        && !spec.split.iter().zip(&manual).all(is_named)
+                    {
+                        let cause = format!(
+                            "the manual axes must come first in its sharding, and make {inner} the part of {outer}"
+                        );
+                        return Err(PartitionError::invalid(instruction, cause));
+                    }
                     // Without the names of the manual axes, no other axis is known to be free.
                     let spec = if manual_axes.is_some() { spec } else { Spec::closed(spec.split) };
                     let kind = Kind::Border { manual, is_entry };

@@ -203,9 +203,6 @@ impl<'m> Importer<'m> {
                     self.caller = outer;
                     results
                 }
-                Op::CustomCall(call) if call.target == "CustomSPMDPartitioning" => {
-                    return Err(PartitionError::unsupported(instruction, "JAX's `custom_partitioning`"));
-                }
                 _ => self.instruction(source, &operands)?,
             };
             all.push(self.annotated(source, results, first_new)?);
@@ -222,7 +219,11 @@ impl<'m> Importer<'m> {
                 let id = annotations::frontend_attribute(instruction, "xla.sdy.sharding_group_id");
                 let id = id.and_then(|id| id.split_whitespace().next()?.parse().ok());
                 self.groups.extend(id.zip(operands.concat().first().copied()));
-                return Ok(if leaves(&instruction.shape).is_empty() { Rc::new([]) } else { operands.concat().into() });
+                return match instruction.operands[..] {
+                    _ if leaves(&instruction.shape).is_empty() => Ok(Rc::new([])),
+                    [only] if computation[only].shape.is_compatible(&instruction.shape) => Ok(operands[0].clone()),
+                    _ => Err(PartitionError::invalid(instruction, "it must return its only operand, or nothing")),
+                };
             }
             &Op::GetTupleElement { index } => {
                 let before = &computation[instruction.operands[0]].shape.parts()[..index];
@@ -282,6 +283,7 @@ impl<'m> Importer<'m> {
     fn annotated(&mut self, source: Source<'m>, results: Leaves, first_new: ValueId) -> Result<Leaves> {
         let instruction = source.0;
         let group = instruction.annotations.as_ref().and_then(|annotations| annotations.sharding.as_ref()?.group);
+        // The complement keeps XLA's numbers of groups apart from Shardy's.
         self.groups.extend(group.iter().zip(results.first()).map(|(group, &value)| (!group.id, value)));
         let given = annotations::of_instruction(self.module, instruction, results.len())?;
         if given.is_empty() {

@@ -143,14 +143,15 @@ impl Table<'_> {
                     self.window(window, (result..self.dims.len()).chain(0..result / 2).map(|array| (array, dim)));
                 }
             }
-            // Windows that tile the operand are independent of each other.
-            Op::SelectAndScatter { window, .. } => {
+            Op::SelectAndScatter { window, scatter, .. } => {
                 for (dim, window) in window.iter().enumerate() {
-                    let tiling = WindowDim { stride: window.size, ..WindowDim::of_size(window.size) };
-                    if *window == tiling && self.dims[1][dim] * window.size == self.dims[0][dim] {
-                        self.add(Parallel, [(1, dim), (0, dim), (result, dim)]);
-                        self.rule.add(window.size, Whole, [(0, dim), (result, dim)]);
-                    }
+                    let is_plain = *window == WindowDim { stride: window.stride, ..WindowDim::of_size(window.size) };
+                    let role = match is_plain && reducing_op(&graph.module[*scatter]).is_some() {
+                        _ if *window == WindowDim::of_size(1) => Parallel,
+                        true => Shifted,
+                        false => Whole,
+                    };
+                    self.add(role, [(result, dim), (0, dim), (1, dim)]);
                 }
             }
             Op::Dot(dot) => self.dot(dot),
@@ -245,12 +246,7 @@ impl Table<'_> {
 
     /// Adds the factor of a window that slides along `places`, of which the first is in the result.
     fn window(&mut self, window: &WindowDim, places: impl IntoIterator<Item = (usize, usize)>) {
-        let role = if *window == WindowDim::of_size(1) { Parallel } else { Shifted };
-        // Each part must start at the same phase of a dilated input.
-        if let Some(factor) = self.add(role, places) {
-            factor.part_multiple =
-                window.base_dilation / gcd(window.base_dilation as i64, window.stride as i64) as usize;
-        }
+        self.add(if *window == WindowDim::of_size(1) { Parallel } else { Shifted }, places);
     }
 
     /// Walks both shapes from the major end, and makes a factor of what the current dimensions have in common. Where they
