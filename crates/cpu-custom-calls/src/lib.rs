@@ -1,4 +1,4 @@
-//! The custom calls that JAX emits for the CPU, so that `jnp.linalg` and `jax.scipy` run without jaxlib.
+//! The custom calls that JAX emits for the CPU or for CUDA, so that `jnp.linalg` and `jax.scipy` run without jaxlib.
 //!
 //! As in LAPACK, matrices are stored by columns; leading dimensions are a batch. faer supplies views and products of
 //! matrices. The factorizations are written here, because callers need LAPACK's forms of them, and because their
@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod cholesky;
+mod cuda;
 mod general;
 mod hermitian;
 mod householder;
@@ -46,6 +47,7 @@ pub fn registry() -> CustomCallRegistry {
     registry.register_with_instantiate("cpu_csr_sparse_dense_ffi", Platform::Cpu, sparse::csr_times_dense);
     registry.register_with_instantiate("cpu_lgamma_ffi", Platform::Cpu, |site| special::map(site, libm::lgamma));
     registry.register_with_instantiate("cpu_digamma_ffi", Platform::Cpu, |site| special::map(site, special::digamma));
+    cuda::register(&mut registry);
     registry
 }
 

@@ -26,7 +26,7 @@ pub(crate) fn gtsv<T: Scalar>(site: &CallSite) -> Result<Handler> {
         let work = order * columns * WORK_PER_ELEMENT;
         for_each_matrix(call.workers(), batch.count, work, arrays, |(lower, main, upper, sides, info), _| {
             let mut system = System { lower, main, upper, sides };
-            system.eliminate(|system, row| system.lower[row + 1].size() > system.main[row].size());
+            system.eliminate_with_pivoting();
             info[0] = system.main.iter().position(|&pivot| pivot == T::ZERO).map_or(0, |row| row as i32 + 1);
             if info[0] == 0 {
                 system.substitute(|pivot, _| pivot);
@@ -34,6 +34,14 @@ pub(crate) fn gtsv<T: Scalar>(site: &CallSite) -> Result<Handler> {
             Ok(())
         })
     }))
+}
+
+/// cuSPARSE's form, which returns only the solutions. Those of a singular system are not finite.
+pub(crate) fn gtsv2<T: Scalar>(site: &CallSite) -> Result<Handler> {
+    solve_on_copies::<T>(site, |mut system| {
+        system.eliminate_with_pivoting();
+        system.substitute(|pivot, _| pivot);
+    })
 }
 
 /// Solves systems that may be singular, as those of inverse iteration are, by moving pivots away from zero.
@@ -49,6 +57,11 @@ pub(crate) fn solve_perturbed(site: &CallSite) -> Result<Handler> {
 }
 
 fn solve_perturbed_in<T: Scalar>(site: &CallSite) -> Result<Handler> {
+    solve_on_copies::<T>(site, |mut system| system.solve_perturbed())
+}
+
+/// A call that leaves its diagonals as they are.
+fn solve_on_copies<T: Scalar>(site: &CallSite, solve: fn(System<'_, T>)) -> Result<Handler> {
     let batch = Batch::of_operand(site, 3)?;
     let (order, columns) = (batch.rows, batch.columns);
     let diagonal = || batch.shape(T::TYPE, &[order]);
@@ -63,7 +76,7 @@ fn solve_perturbed_in<T: Scalar>(site: &CallSite) -> Result<Handler> {
             let (lower, rest) = copies.split_at_mut(order);
             let (main, upper) = rest.split_at_mut(order);
             upper[order - 1] = T::ZERO;
-            System { lower, main, upper, sides }.solve_perturbed();
+            solve(System { lower, main, upper, sides });
             Ok(())
         })
     }))
@@ -78,6 +91,10 @@ struct System<'a, T> {
 }
 
 impl<T: Scalar> System<'_, T> {
+    fn eliminate_with_pivoting(&mut self) {
+        self.eliminate(|system, row| system.lower[row + 1].size() > system.main[row].size());
+    }
+
     /// Makes the matrix upper triangular. `swaps` decides whether a row changes places with the next one.
     /// `lower[row + 1]` ends as the element two to the right of `main[row]`.
     fn eliminate(&mut self, mut swaps: impl FnMut(&Self, usize) -> bool) {

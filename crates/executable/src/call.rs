@@ -46,6 +46,12 @@ impl CallSite {
         Self { instruction: name.to_owned(), ..self }
     }
 
+    /// The same call as another handler would be given it.
+    #[doc(hidden)]
+    pub fn restated(&self, attributes: Attributes, operands: Vec<ArrayShape>, results: Vec<ArrayShape>) -> Self {
+        Self { attributes, operands, results, ..self.clone() }
+    }
+
     /// The name of the call's instruction.
     #[doc(hidden)]
     pub fn instruction(&self) -> &str {

@@ -20,7 +20,7 @@ use crate::Result;
 use crate::householder::Side;
 use crate::matrix::{Matrix, view, view_mut};
 use crate::parallel::for_each_matrix;
-use crate::scalar::{Scalar, all_finite, fill_with_nan, normalize};
+use crate::scalar::{Scalar, all_finite, fill_with_nan, normalize, zeros};
 use crate::site::{Batch, Handler, NO_CONVERGENCE, NOT_FINITE, expect_shapes, letter};
 
 /// The multiplications of a Schur decomposition, over the cube of the order.
@@ -101,21 +101,61 @@ pub(crate) fn geev<T: Scalar>(site: &CallSite) -> Result<Handler> {
         let arrays = (call.operand::<T>(0)?, values, left, right, call.result::<i32>(next + 2)?);
         let work = batch.factorization_work().saturating_mul(SCHUR_WORK);
         for_each_matrix(call.workers(), batch.count, work, arrays, |(matrix, values, left, right, info), workers| {
-            let wanted = if wants.contains(&true) { Wanted::Vectors } else { Wanted::Values };
-            let outcome =
-                decompose(view(matrix, order, order), wanted, Balance::permute_and_scale, values, info, workers)?;
-            for ((vectors, side), is_wanted) in [(left, Side::Left), (right, Side::Right)].into_iter().zip(wants) {
-                match &outcome {
-                    None => fill_with_nan(vectors),
-                    Some((schur, balance, _)) if is_wanted => {
-                        eigenvectors::store(vectors, side, schur, balance, workers)?
-                    }
-                    Some(_) => vectors.fill(Scalar::of_real(0.0)),
+            eigenpairs(view(matrix, order, order), wants, values, [left, right], info, workers)
+        })
+    }))
+}
+
+/// cuSOLVER's form of `geev`. It returns the matrix first, and complex eigenvalues. For a real matrix, the columns of a
+/// conjugate pair hold the real and the imaginary parts of the first one's vector.
+pub(crate) fn packed_geev<T: Scalar>(site: &CallSite, wants: [bool; 2]) -> Result<Handler> {
+    let batch = Batch::of_operand(site, 0)?;
+    let (order, square) = (batch.rows, || batch.shape(T::TYPE, &[batch.rows, batch.rows]));
+    let results = [square(), batch.shape(T::Complex::TYPE, &[order]), square(), square(), batch.info()];
+    expect_shapes(site, &results[..1], &results)?;
+    Ok(Box::new(move |call| {
+        let (matrices, values) = (call.result_from_operand::<T>(0, 0)?, call.result::<T::Complex>(1)?);
+        let arrays = (matrices, values, call.result::<T>(2)?, call.result::<T>(3)?, call.result::<i32>(4)?);
+        let work = batch.factorization_work().saturating_mul(SCHUR_WORK);
+        for_each_matrix(call.workers(), batch.count, work, arrays, |(matrix, values, left, right, info), workers| {
+            let (mut parts, mut imaginary) = (zeros::<T>(order)?, zeros::<T>(if T::IS_REAL { order } else { 0 })?);
+            let mut vectors = [zeros::<T::Complex>(order * order)?, zeros(order * order)?];
+            let both = vectors.each_mut().map(Vec::as_mut_slice);
+            eigenpairs(view(matrix, order, order), wants, (&mut parts, &mut imaginary), both, info, workers)?;
+            let imaginary_part = |column: usize| imaginary.get(column).map_or(0.0, |part| part.real_part());
+            for (column, (value, part)) in values.iter_mut().zip(parts).enumerate() {
+                *value = Scalar::narrow(part.widen() + c64::new(0.0, imaginary_part(column)));
+            }
+            for (packed, vectors) in [left, right].into_iter().zip(vectors) {
+                for (position, (to, from)) in packed.iter_mut().zip(vectors).enumerate() {
+                    let is_second_of_pair = imaginary_part(position / order) < 0.0;
+                    *to = if is_second_of_pair { T::of_real(-from.widen().im) } else { from.cast() };
                 }
             }
             Ok(())
         })
     }))
+}
+
+/// Stores the eigenvalues, and the left and the right vectors where `wants` asks for them.
+fn eigenpairs<T: Scalar>(
+    matrix: faer::MatRef<'_, T>,
+    wants: [bool; 2],
+    values: Values<'_, T>,
+    vectors: [&mut [T::Complex]; 2],
+    info: &mut [i32],
+    workers: Workers<'_>,
+) -> Result {
+    let wanted = if wants.contains(&true) { Wanted::Vectors } else { Wanted::Values };
+    let outcome = decompose(matrix, wanted, Balance::permute_and_scale, values, info, workers)?;
+    for ((vectors, side), is_wanted) in vectors.into_iter().zip([Side::Left, Side::Right]).zip(wants) {
+        match &outcome {
+            None => fill_with_nan(vectors),
+            Some((schur, balance, _)) if is_wanted => eigenvectors::store(vectors, side, schur, balance, workers)?,
+            Some(_) => vectors.fill(Scalar::of_real(0.0)),
+        }
+    }
+    Ok(())
 }
 
 const fn value_results<T: Scalar>() -> usize {

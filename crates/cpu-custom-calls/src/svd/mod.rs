@@ -13,16 +13,27 @@ use crate::scalar::{Scalar, all_finite, fill_with_nan, normalize, zeros};
 use crate::site::{Batch, Handler, NO_CONVERGENCE, NOT_FINITE, expect_shapes, letter};
 use crate::{Result, qr};
 
+/// Whether a call returns V^H, as LAPACK does, or V.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum RightVectors {
+    Adjoint,
+    Plain,
+}
+
 /// Serves `gesvd` too. In mode `O`, the matrix is replaced by whichever of the thin U and V^H has its shape: U if both do.
 pub(crate) fn gesdd<T: Scalar>(site: &CallSite) -> Result<Handler> {
+    handler::<T>(site, letter(site, "mode", "ASON")?, RightVectors::Adjoint)
+}
+
+pub(crate) fn handler<T: Scalar>(site: &CallSite, mode: char, right: RightVectors) -> Result<Handler> {
     let batch = Batch::of_operand(site, 0)?;
     let (rows, columns, rank) = (batch.rows, batch.columns, batch.rows.min(batch.columns));
-    let (mode, is_wide) = (letter(site, "mode", "ASON")?, rows < columns);
+    let is_wide = rows < columns;
     let (u_columns, v_columns) = if mode == 'A' { (rows, columns) } else { (rank, rank) };
     let matrix = |rows, columns| batch.shape(T::TYPE, &[rows, columns]);
     let values = batch.shape(T::Part::TYPE, &[rank]);
-    let mut results =
-        [matrix(rows, columns), values, matrix(rows, u_columns), matrix(v_columns, columns), batch.info()];
+    let v = if right == RightVectors::Plain { matrix(columns, v_columns) } else { matrix(v_columns, columns) };
+    let mut results = [matrix(rows, columns), values, matrix(rows, u_columns), v, batch.info()];
     let is_used = [is_wide, !is_wide].map(|in_mode_o| mode != 'N' && (mode != 'O' || in_mode_o));
     for (position, _) in [2, 3].into_iter().zip(is_used).filter(|(_, is_used)| !is_used) {
         // JAX leaves room for vectors that it does not ask for.
@@ -63,7 +74,12 @@ pub(crate) fn gesdd<T: Scalar>(site: &CallSite) -> Result<Handler> {
                 svd.right.elements.iter_mut().for_each(|element| *element = element.conjugated());
                 let (first, second) = if is_wide { (svd.right, svd.left) } else { (svd.left, svd.right) };
                 u.copy_from_slice(&first.elements);
-                copy(view_mut(vt, v_columns, columns), second.view().transpose());
+                match right {
+                    RightVectors::Adjoint => copy(view_mut(vt, v_columns, columns), second.view().transpose()),
+                    RightVectors::Plain => {
+                        vt.iter_mut().zip(&second.elements).for_each(|(to, from)| *to = from.conjugated())
+                    }
+                }
             }
             Ok(())
         })

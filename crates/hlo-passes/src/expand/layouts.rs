@@ -4,9 +4,13 @@
 use hlo_ir::{ArrayShape, CustomCall, Dims, ElementType, Instruction, Module, Op, Shape, UnaryOp};
 
 use super::build::{assemble, from_parts, parts, reinterpret};
+use super::composite::random_bits::threefry;
 use crate::PassError;
 use crate::emit::{Emitter, rewrite};
 use crate::node::Node;
+
+/// JAX's generator of random bits, when it lowers for CUDA. The operands are two keys and the two words of a block.
+const CUDA_THREEFRY: &str = "cu_threefry2x32_ffi";
 
 /// Afterwards no layout has any meaning. A `bitcast` remains only where no conversion can reinterpret the bytes.
 pub(crate) fn run(module: Module) -> Result<Module, PassError> {
@@ -16,7 +20,12 @@ pub(crate) fn run(module: Module) -> Result<Module, PassError> {
 fn applies(op: &Op) -> bool {
     match op {
         Op::Bitcast => true,
-        Op::CustomCall(call) => call.operand_layouts.is_some() || call.is_intrinsic() || named_function(call).is_some(),
+        Op::CustomCall(call) => {
+            call.operand_layouts.is_some()
+                || call.is_intrinsic()
+                || named_function(call).is_some()
+                || call.target == CUDA_THREEFRY
+        }
         _ => false,
     }
 }
@@ -36,6 +45,9 @@ fn expand<'e>(
         Op::CustomCall(call) if call.is_allocation() => assemble(emitter, &instruction.shape, &mut std::iter::empty()),
         Op::CustomCall(call) if let Some(function) = math_function(call, instruction, operands) => {
             operands[0].unary(function)
+        }
+        Op::CustomCall(call) if call.target == CUDA_THREEFRY && is_threefry(instruction, operands) => {
+            emitter.tuple(&threefry([operands[0], operands[1]], [operands[2], operands[3]]))
         }
         Op::CustomCall(call) if call.operand_layouts.is_none() => return Ok(None),
         Op::CustomCall(call) => row_major_call(emitter, instruction, call, operands),
@@ -60,6 +72,14 @@ fn math_function(call: &CustomCall, instruction: &Instruction, operands: &[Node<
     let is_alike = operand.shape().without_layout() == instruction.shape.without_layout();
     let is_laid_out_alike = call.operand_layouts.iter().flatten().all(|layout| *layout == instruction.shape);
     named_function(call).filter(|_| is_alike && is_laid_out_alike && result.element_type().is_float())
+}
+
+fn is_threefry(instruction: &Instruction, operands: &[Node<'_>]) -> bool {
+    let Some(Shape::Array(first)) = operands.first().map(|operand| operand.shape()) else { return false };
+    let words = Shape::array(ElementType::U32, first.dims());
+    operands.len() == 4
+        && operands.iter().all(|operand| operand.shape().without_layout() == words)
+        && instruction.shape.without_layout() == Shape::tuple([words.clone(), words])
 }
 
 fn approx_top_k<'e>(call: &CustomCall, operands: &[Node<'e>], shape: &Shape) -> Node<'e> {

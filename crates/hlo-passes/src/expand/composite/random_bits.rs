@@ -90,7 +90,7 @@ fn threefry_bits<'e>(key: Node<'e>, counter: Node<'e>, shape: &ArrayShape) -> (N
     (padded.slice_in(1, 0..dims[paired]).reshape(shape.dims()), block_count)
 }
 
-fn threefry<'e>(key: [Node<'e>; 2], block: [Node<'e>; 2]) -> [Node<'e>; 2] {
+pub(crate) fn threefry<'e>(key: [Node<'e>; 2], block: [Node<'e>; 2]) -> [Node<'e>; 2] {
     let keys = [key[0], key[1], key[0] ^ key[1] ^ f64::from(THREEFRY_PARITY)];
     let (mut first, mut second) = (block[0] + keys[0], block[1] + keys[1]);
     for group in 1..=5_usize {
