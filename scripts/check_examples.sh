@@ -73,7 +73,7 @@ cut -f 1 "$work/answers.tsv" | "$built/deploy" "$work/model.helio" | paste "$wor
 echo "the answers are JAX's"
 if [[ $profile == release ]]; then
     symbols=$(nm --demangle "$built/deploy")
-    if grep -m 5 -E 'cpu_custom_calls::|faer::|cudarc::|gpu_sim::|GpuExecutable' <<<"$symbols"; then
+    if grep -m 5 -E 'cpu_custom_calls::|faer::|gpu_runtime::cuda::|gpu_sim::|GpuExecutable' <<<"$symbols"; then
         echo "the server contains LAPACK or the GPU's runtime" >&2
         exit 1
     fi

@@ -84,7 +84,7 @@ pub use executable::{
     Argument, ArgumentError, Attribute, AttributeError, Attributes, Buffer, BufferError, BufferView, BufferViewMut,
     Call, CallError, CallSite, CancelToken, CollectiveError, Completion, Complex, CustomCallError, CustomCallRegistry,
     DeviceBuffer, Element, Enqueued, Executable, ExecuteError, ExecuteOptions, HandlerError, NativeType, PendingBuffer,
-    Platform, Signature, TargetMachineOptions, bf16, f16,
+    Platform, Signature, StreamCall, TargetMachineOptions, bf16, f16,
 };
 #[doc(hidden)]
 pub use executable::{Dimension, Observer, Parameter, Parameters, Wanted, printable};

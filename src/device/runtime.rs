@@ -106,7 +106,7 @@ impl Runtime for GpuRuntime {
         let properties = self.gpu.device().properties();
         TracedDevice::Gpu {
             name: properties.name.clone(),
-            has_counters: self.gpu.device().has_counters(),
+            ranges: (!self.gpu.device().has_counters()).then(|| Arc::clone(&self.gpu) as _),
             compute_capability: properties.compute_capability,
             multiprocessor_count: properties.multiprocessor_count,
             clock_khz: properties.clock_khz,

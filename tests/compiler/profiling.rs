@@ -101,11 +101,12 @@ fn a_pass_with_other_results_is_an_error() {
 
 #[test]
 fn a_named_counter_that_is_missing_stops_the_run_before_it_starts() {
-    for (device, counter) in DEVICES.into_iter().zip([Counter::Divergence, Counter::Cycles]) {
+    let missing = [(Counter::Divergence, "only a "), (Counter::Cycles, "the simulator does not count it")];
+    for (device, (counter, reason)) in DEVICES.into_iter().zip(missing) {
         let (calls, seen) = watcher(|| 0);
         let options = RunOptions::default().with_profiling(ProfileOptions::default().with_counters([counter]));
         let error = run(compile(CALLS, device), device, &calls, &options).unwrap_err();
-        assert!(error.to_string().starts_with(&format!("cannot count {counter}: only a ")), "{error}");
+        assert!(error.to_string().starts_with(&format!("cannot count {counter}: {reason}")), "{error}");
         assert_eq!((error.kind(), seen.lock().unwrap().len()), (ErrorKind::Profiling, 0));
     }
 }

@@ -143,6 +143,11 @@ impl Communicator for Endpoint {
         self.network.size() * self.devices_per_rank.unwrap_or(1)
     }
 
+    fn local_devices(&self) -> std::ops::Range<usize> {
+        let count = self.devices_per_rank.unwrap_or(1);
+        self.network.rank() * count..(self.network.rank() + 1) * count
+    }
+
     fn exchange_leakable(
         &self,
         collective: &str,

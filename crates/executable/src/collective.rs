@@ -20,6 +20,11 @@ pub trait Communicator: Send + Sync {
     /// How many devices the run has.
     fn device_count(&self) -> usize;
 
+    /// The devices that may be in this process, this one included.
+    fn local_devices(&self) -> Range<usize> {
+        0..self.device_count()
+    }
+
     /// Makes all the sends and receives at once. Each names the device at its other end, and `collective` names the
     /// step in errors.
     ///

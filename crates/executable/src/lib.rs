@@ -19,10 +19,13 @@ mod panic;
 #[expect(missing_docs, reason = "the facade hides these")]
 mod parameters;
 mod pending;
+#[expect(missing_docs, reason = "the facade does not export these")]
+mod ranges;
 mod registry;
 mod signature;
 mod stop;
 mod storage;
+mod stream_call;
 mod target;
 #[expect(missing_docs, reason = "the facade does not export these")]
 mod tracer;
@@ -44,10 +47,12 @@ pub use options::ExecuteOptions;
 pub use panic::catch_panic;
 pub use parameters::{Dimension, Parameter, Parameters, Wanted, numbered, printable};
 pub use pending::{Completion, Enqueued, PendingBuffer, Promise, execute_when_ready};
+pub use ranges::{DeviceCounter, RangeProfiler, RangeSession, Ranges};
 pub use registry::{CustomCallError, CustomCallRegistry};
 pub use signature::{ArgumentError, Signature, SignatureError};
 pub use stop::{CancelToken, StopFlag, StopReason};
 pub use storage::{BUFFER_ALIGNMENT, Storage};
+pub use stream_call::{StreamCall, StreamHandler};
 pub use target::{HostError, Platform, ResolvedTarget, TargetError, TargetMachineOptions, check_host};
 pub use tracer::{DeviceCounts, ThreadRole, TracedDevice, Tracer};
 pub use view::{BufferView, BufferViewMut};

@@ -5,7 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::call::ExecuteFn;
-use crate::{Call, CallSite, CustomCall, HandlerError, Platform, catch_panic};
+use crate::stream_call::EnqueueFn;
+use crate::{Call, CallSite, CustomCall, HandlerError, Platform, StreamCall, StreamHandler, catch_panic};
 
 /// Why a custom call could not be loaded or run.
 #[derive(Debug, thiserror::Error)]
@@ -26,7 +27,7 @@ pub enum CustomCallError {
     Panicked { target: String, message: String },
 }
 
-type InstantiateFn = dyn Fn(&CallSite) -> Result<Box<ExecuteFn>, HandlerError> + Send + Sync;
+type InstantiateFn<F> = dyn Fn(&CallSite) -> Result<Box<F>, HandlerError> + Send + Sync;
 
 /// Handlers by target name and platform. Registering a name again replaces its handler.
 ///
@@ -43,7 +44,8 @@ type InstantiateFn = dyn Fn(&CallSite) -> Result<Box<ExecuteFn>, HandlerError> +
 /// ```
 #[derive(Clone, Default)]
 pub struct CustomCallRegistry {
-    handlers: BTreeMap<(String, Platform), Arc<InstantiateFn>>,
+    handlers: BTreeMap<(String, Platform), Arc<InstantiateFn<ExecuteFn>>>,
+    on_streams: BTreeMap<String, Arc<InstantiateFn<EnqueueFn>>>,
 }
 
 impl CustomCallRegistry {
@@ -75,6 +77,29 @@ impl CustomCallRegistry {
         self.handlers.insert((target.into(), platform), Arc::new(boxed));
     }
 
+    /// Registers a handler that gets a CUDA device's addresses and stream, in two steps as for
+    /// [`register_with_instantiate`](Self::register_with_instantiate). On such a device it comes before any other handler
+    /// of the name. The simulator has no CUDA stream, and passes it over.
+    pub fn register_on_stream<I, E>(&mut self, target: impl Into<String>, instantiate: I)
+    where
+        I: Fn(&CallSite) -> Result<E, HandlerError> + Send + Sync + 'static,
+        E: Fn(&StreamCall<'_>) -> Result<(), HandlerError> + Send + Sync + 'static,
+    {
+        let boxed = move |site: &CallSite| Ok(Box::new(instantiate(site)?) as Box<EnqueueFn>);
+        self.on_streams.insert(target.into(), Arc::new(boxed));
+    }
+
+    #[doc(hidden)]
+    pub fn has_stream_handler(&self, target: &str) -> bool {
+        self.on_streams.contains_key(target)
+    }
+
+    #[doc(hidden)]
+    pub fn instantiate_on_stream(&self, site: CallSite) -> Result<StreamHandler, CustomCallError> {
+        let enqueue = instantiated(self.on_streams.get(site.target()), Platform::Gpu, &site)?;
+        Ok(StreamHandler { site, enqueue })
+    }
+
     /// Whether `target` has a handler.
     #[doc(hidden)]
     pub fn contains(&self, target: &str, platform: Platform) -> bool {
@@ -95,20 +120,24 @@ impl CustomCallRegistry {
 
     #[doc(hidden)]
     pub fn instantiate(&self, platform: Platform, site: CallSite) -> Result<CustomCall, CustomCallError> {
-        let target = site.target().to_owned();
-        let Some(instantiate) = self.handlers.get(&(target.clone(), platform)) else {
-            return Err(CustomCallError::Missing { platform, targets: vec![target] });
-        };
-        match catch_handler_panic(&target, || instantiate(&site))? {
-            Ok(execute) => Ok(CustomCall::new(site, execute)),
-            Err(error) => Err(CustomCallError::Refused { target, error }),
-        }
+        let execute = instantiated(self.handlers.get(&(site.target().to_owned(), platform)), platform, &site)?;
+        Ok(CustomCall::new(site, execute))
     }
+}
+
+fn instantiated<F: ?Sized>(
+    handler: Option<&Arc<InstantiateFn<F>>>,
+    platform: Platform,
+    site: &CallSite,
+) -> Result<Box<F>, CustomCallError> {
+    let target = site.target().to_owned();
+    let Some(instantiate) = handler else { return Err(CustomCallError::Missing { platform, targets: vec![target] }) };
+    catch_handler_panic(&target, || instantiate(site))?.map_err(|error| CustomCallError::Refused { target, error })
 }
 
 impl fmt::Debug for CustomCallRegistry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.handlers.keys()).finish()
+        f.debug_set().entries(self.handlers.keys()).entries(self.on_streams.keys()).finish()
     }
 }
 

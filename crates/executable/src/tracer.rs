@@ -4,16 +4,19 @@
 //! program's text. A loop's condition precedes its body.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::{RangeProfiler, Ranges};
+
 /// What runs an executable, as far as a profiler needs to know.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum TracedDevice {
     Cpu,
     Gpu {
         name: String,
-        /// Whether it gives [`DeviceCounts`].
-        has_counters: bool,
+        /// How it counts, or `None` if it gives [`DeviceCounts`] after each thunk, as the simulator does.
+        ranges: Option<Arc<dyn RangeProfiler>>,
         /// Ten times the major number plus the minor. With the next two it gives the peak rate of arithmetic.
         compute_capability: u32,
         multiprocessor_count: u32,
@@ -46,6 +49,11 @@ pub trait Tracer: Debug + Send + Sync {
 
     /// Whether a GPU is to report its counters in place of times.
     fn wants_device_counts(&self) -> bool;
+
+    /// Where a GPU is to count, if it counts in ranges. It then reports each thunk without counts.
+    fn ranges(&self) -> Option<&Ranges> {
+        None
+    }
 
     fn ran_on_device(&self, _thunk: usize, _start: Instant, _duration: Duration) {}
 

@@ -18,10 +18,10 @@ const MAX_UNROLLED_CALLS: u64 = 128;
 
 type Thunks = Box<[BoundThunk<BoundOp>]>;
 
-/// Returns thunks that do the same as `thunks`, and the number of graphs that they refer to.
-pub(crate) fn batch(thunks: &[BoundThunk<BoundOp>]) -> (Thunks, usize) {
-    let mut batcher = Batcher { graph_count: 0 };
-    (batcher.batch(thunks), batcher.graph_count)
+/// Returns thunks that do the same as `thunks`, and the commands of each graph that they refer to.
+pub(crate) fn batch(thunks: &[BoundThunk<BoundOp>]) -> (Thunks, Vec<Arc<[Command]>>) {
+    let mut batcher = Batcher { graphs: Vec::new() };
+    (batcher.batch(thunks), batcher.graphs)
 }
 
 /// The thunks that have been produced so far, and the commands that follow them and are not yet in a batch.
@@ -32,7 +32,7 @@ struct Sequence {
 }
 
 struct Batcher {
-    graph_count: usize,
+    graphs: Vec<Arc<[Command]>>,
 }
 
 impl Batcher {
@@ -103,13 +103,11 @@ impl Batcher {
     }
 
     fn close_batch(&mut self, sequence: &mut Sequence) {
-        let commands = mem::take(&mut sequence.commands);
+        let commands: Arc<[Command]> = mem::take(&mut sequence.commands).into();
         let Some(label) = commands.first().map(|first| Arc::clone(&first.label)) else { return };
-        let graph = (call_count(&commands) >= MIN_GRAPH_CALLS).then_some(self.graph_count);
-        self.graph_count += usize::from(graph.is_some());
-        sequence
-            .thunks
-            .push(BoundThunk { kind: BoundKind::Op(BoundOp::Batch { commands: commands.into(), graph }), label });
+        let graph = (call_count(&commands) >= MIN_GRAPH_CALLS).then_some(self.graphs.len());
+        self.graphs.extend(graph.map(|_| Arc::clone(&commands)));
+        sequence.thunks.push(BoundThunk { kind: BoundKind::Op(BoundOp::Batch { commands, graph }), label });
     }
 
     fn finish(&mut self, mut sequence: Sequence) -> Thunks {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use runtime_core::{BoundKernel, Concurrency, Invalid, Label, Place, require};
 
 use crate::device::{
-    Address, DeviceError, KernelHandle, MAX_BLOCKS, MAX_PARAMETER_BYTES, MAX_THREADS_PER_BLOCK, Stream,
+    Address, DeviceError, Extent, KernelHandle, MAX_BLOCKS, MAX_PARAMETER_BYTES, MAX_THREADS_PER_BLOCK, Stream,
 };
 use crate::gemm::BoundGemm;
 use crate::ops::Binder;
@@ -21,7 +21,7 @@ pub(crate) struct Command {
 pub(crate) enum CommandKind {
     Launch {
         kernel: BoundKernel<KernelHandle>,
-        argument_count: usize,
+        extents: Box<[Extent]>,
         blocks: u32,
         threads_per_block: u32,
         scalars: Box<[u64]>,
@@ -61,7 +61,11 @@ impl CommandKind {
         );
         let kernel = binder.kernel(call, if blocks > 1 { Concurrency::Parallel } else { Concurrency::Serial })?;
         let scalars = scalars[..].into();
-        Ok((blocks > 0).then_some(Self::Launch { kernel, argument_count, blocks, threads_per_block, scalars }))
+        let extents = [(&call.reads, false), (&call.writes, true)].into_iter().flat_map(|(slices, is_written)| {
+            slices.iter().map(move |slice| Extent { size_bytes: slice.size_bytes, is_written })
+        });
+        let extents = extents.collect();
+        Ok((blocks > 0).then_some(Self::Launch { kernel, extents, blocks, threads_per_block, scalars }))
     }
 }
 
@@ -109,11 +113,12 @@ impl CommandStream<'_> {
         // SAFETY: the binder checked every place against the size of its base, and the loader vouched for the kernels.
         let enqueued = unsafe {
             match *command {
-                CommandKind::Launch { kernel, argument_count, blocks, threads_per_block, ref scalars } => {
-                    let places = &self.kernel_arguments[kernel.first_argument..][..argument_count];
+                CommandKind::Launch { kernel, ref extents, blocks, threads_per_block, ref scalars } => {
+                    let places = &self.kernel_arguments[kernel.first_argument..][..extents.len()];
                     self.parameters.clear();
                     self.parameters.extend(places.iter().map(|&place| bases.address(place)));
                     self.parameters.extend(scalars);
+                    self.stream.confine_next_launch(extents);
                     self.stream.launch(kernel.function, blocks, threads_per_block, &self.parameters)
                 }
                 CommandKind::Gemm(ref gemm) => self.stream.gemm(&gemm.call(bases)),

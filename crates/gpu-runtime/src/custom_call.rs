@@ -1,25 +1,26 @@
-//! The thunk that runs a handler or a host computation, on copies of its operands in host memory.
+//! The thunk that calls a handler or a host computation: on the GPU's stream, or else on copies in host memory.
 
 use std::sync::Arc;
 
 use cpu_runtime::{CpuDevice, CpuExecutable};
 use executable::{
     Argument, Buffer, CallSite, CustomCallError, CustomCallRegistry, Executable, ExecuteError, ExecuteOptions, Operand,
-    Platform, TargetMachineOptions,
+    Platform, StreamHandler, TargetMachineOptions,
 };
 use hlo_ir::ArrayShape;
 use runtime_core::{Access, Invalid, Place, require, require_disjoint};
 
-use crate::LoadError;
 use crate::commands::CommandStream;
 use crate::ops::Binder;
 use crate::program::{Callee, CustomCall, HostProgram, Program, Slice};
+use crate::{Gpu, LoadError};
 
 /// What the custom calls of one program may call, and the one target that they all share.
 pub(crate) struct Callees<'a> {
     registry: &'a CustomCallRegistry,
     target: &'a Arc<TargetMachineOptions>,
     host: &'a Arc<CpuDevice>,
+    has_native_streams: bool,
     host_programs: Vec<Arc<CpuExecutable>>,
 }
 
@@ -29,11 +30,13 @@ impl<'a> Callees<'a> {
     pub(crate) unsafe fn load(
         program: &Program,
         target: &'a Arc<TargetMachineOptions>,
-        host: &'a Arc<CpuDevice>,
+        gpu: &'a Gpu,
         registry: &'a CustomCallRegistry,
     ) -> Result<Self, LoadError> {
-        let mut callees = Self { registry, target, host, host_programs: Vec::new() };
-        let for_cpu = program.custom_call_targets().filter(|target| callees.platform_of(target) == Platform::Cpu);
+        let (host, has_native_streams) = (&gpu.host, gpu.device().has_native_streams());
+        let mut callees = Self { registry, target, host, has_native_streams, host_programs: Vec::new() };
+        let on_host = program.custom_call_targets().filter(|target| !callees.is_on_stream(target));
+        let for_cpu = on_host.filter(|target| callees.platform_of(target) == Platform::Cpu);
         if let Err(CustomCallError::Missing { targets, .. }) = registry.check_targets(Platform::Cpu, for_cpu) {
             return Err(LoadError::MissingCustomCalls(CustomCallError::Missing { platform: Platform::Gpu, targets }));
         }
@@ -43,6 +46,10 @@ impl<'a> Callees<'a> {
             callees.host_programs.push(loaded.map_err(|error| LoadError::HostProgram { index, error })?.into());
         }
         Ok(callees)
+    }
+
+    fn is_on_stream(&self, target: &str) -> bool {
+        self.has_native_streams && self.registry.has_stream_handler(target)
     }
 
     fn platform_of(&self, target: &str) -> Platform {
@@ -70,6 +77,11 @@ pub(crate) struct BoundCustomCall {
 }
 
 enum Function {
+    OnStream(Box<StreamHandler>),
+    OnHost(HostFunction),
+}
+
+enum HostFunction {
     Handler {
         handler: Box<executable::CustomCall>,
         /// For each operand, the result that aliases it.
@@ -97,7 +109,7 @@ impl BoundCustomCall {
         let (operand_shapes, function) = match &call.callee {
             Callee::HostProgram(index) => {
                 let program = callees.host_program(*index, call).map_err(locate)?;
-                (program.signature().parameters().to_vec(), Function::HostProgram(program))
+                (program.signature().parameters().to_vec(), Function::OnHost(HostFunction::HostProgram(program)))
             }
             Callee::Handler { target, backend_config } => {
                 let site = CallSite::new(
@@ -107,13 +119,17 @@ impl BoundCustomCall {
                     shapes(&call.results),
                     callees.target,
                 );
-                let handler = callees.registry.instantiate(callees.platform_of(target), site.of_instruction(name));
-                let handler = handler.map_err(|error| LoadError::CustomCall { instruction: name.to_owned(), error })?;
-                let aliases = call.operands.iter().map(|operand| aliasing_result(call, operand)).collect();
-                (
-                    shapes(&call.operands),
-                    Function::Handler { handler: handler.into(), aliases, result_shapes: shapes(&call.results) },
-                )
+                let (site, refused) =
+                    (site.of_instruction(name), |error| LoadError::CustomCall { instruction: name.to_owned(), error });
+                let function = if callees.is_on_stream(target) {
+                    Function::OnStream(callees.registry.instantiate_on_stream(site).map_err(refused)?.into())
+                } else {
+                    let handler =
+                        callees.registry.instantiate(callees.platform_of(target), site).map_err(refused)?.into();
+                    let aliases = call.operands.iter().map(|operand| aliasing_result(call, operand)).collect();
+                    Function::OnHost(HostFunction::Handler { handler, aliases, result_shapes: shapes(&call.results) })
+                };
+                (shapes(&call.operands), function)
             }
         };
         let operands = operand_shapes.into_iter().zip(operands).collect();
@@ -129,6 +145,19 @@ impl BoundCustomCall {
         options: &ExecuteOptions,
     ) -> Result<(), ExecuteError> {
         let on_device = |error: crate::device::DeviceError| ExecuteError::from(error.at(name));
+        let function = match &self.function {
+            Function::OnHost(function) => function,
+            Function::OnStream(handler) => {
+                let operands: Vec<_> = self.operands.iter().map(|operand| commands.bases.address(operand.1)).collect();
+                let results: Vec<_> = self.results.iter().map(|&place| commands.bases.address(place)).collect();
+                let mut outcome = Ok(());
+                commands
+                    .stream
+                    .lend(&mut |stream| outcome = handler.enqueue(&operands, &results, stream))
+                    .map_err(on_device)?;
+                return outcome.map_err(|error| ExecuteError::CustomCall { instruction: name.to_owned(), error });
+            }
+        };
         // A call without operands must still come after the work before it.
         commands.stream.synchronize().map_err(on_device)?;
         let mut operands = Vec::with_capacity(self.operands.len());
@@ -137,21 +166,27 @@ impl BoundCustomCall {
             // SAFETY: the place was bound for this size.
             unsafe { commands.download(*place, operand.as_bytes_mut()) }.map_err(on_device)?;
         }
-        for (result, place) in self.call(name, operands, options)?.iter().zip(&self.results) {
+        for (result, place) in self.call(function, name, operands, options)?.iter().zip(&self.results) {
             // SAFETY: the place was bound for this size.
             unsafe { commands.upload(result.as_bytes(), *place) }.map_err(on_device)?;
         }
         Ok(())
     }
 
-    fn call(&self, name: &str, operands: Vec<Buffer>, options: &ExecuteOptions) -> Result<Vec<Buffer>, ExecuteError> {
-        let (handler, aliases, result_shapes) = match &self.function {
-            Function::HostProgram(program) => {
+    fn call(
+        &self,
+        function: &HostFunction,
+        name: &str,
+        operands: Vec<Buffer>,
+        options: &ExecuteOptions,
+    ) -> Result<Vec<Buffer>, ExecuteError> {
+        let (handler, aliases, result_shapes) = match function {
+            HostFunction::HostProgram(program) => {
                 // A tracer sees the whole host program as this one thunk.
                 let options = options.clone().without_tracer();
                 return program.execute(operands.into_iter().map(Argument::Donated).collect(), &options);
             }
-            Function::Handler { handler, aliases, result_shapes } => (handler, aliases, result_shapes),
+            HostFunction::Handler { handler, aliases, result_shapes } => (handler, aliases, result_shapes),
         };
         let mut results =
             result_shapes.iter().map(|shape| self.host.allocate_buffer(shape)).collect::<Result<Vec<_>, _>>()?;

@@ -2,9 +2,10 @@
 //!
 //! The calls mirror those of the CUDA driver and of cuBLAS, so that the simulator can model their documented meaning.
 
+use std::ffi::c_void;
 use std::time::Duration;
 
-use executable::{BufferError, Communicator, ExecuteError};
+use executable::{BufferError, Communicator, DeviceCounter, ExecuteError, RangeSession};
 use hlo_ir::ElementType;
 
 /// A position in device memory. Zero is never inside an allocation.
@@ -18,7 +19,7 @@ pub const MAX_PARAMETER_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum DeviceError {
-    /// There is no driver, no such device, or no cuBLAS.
+    /// There is no driver or no such device, or a library or a permission is missing.
     #[error("{0}")]
     Unavailable(String),
     #[error("cannot allocate {size_bytes} bytes on the GPU")]
@@ -66,6 +67,25 @@ pub trait Device: Send + Sync {
         false
     }
 
+    /// How many passes it takes to read these hardware counters.
+    fn range_passes(&self, _counters: &[DeviceCounter]) -> Result<usize, DeviceError> {
+        Err(no_hardware_counters())
+    }
+
+    /// Prepares to read hardware counters in up to `capacity` ranges.
+    fn count_ranges(
+        &self,
+        _counters: &[DeviceCounter],
+        _capacity: usize,
+    ) -> Result<Box<dyn RangeSession>, DeviceError> {
+        Err(no_hardware_counters())
+    }
+
+    /// Whether its streams are CUDA's, and so answer [`Stream::lend`].
+    fn has_native_streams(&self) -> bool {
+        false
+    }
+
     /// Two devices return the same number exactly if each can use the other's allocations.
     fn address_space(&self) -> usize {
         std::ptr::from_ref(self).addr()
@@ -92,6 +112,17 @@ pub trait Device: Send + Sync {
     fn create_stream(&self, blas: Blas) -> Result<Box<dyn Stream>, DeviceError>;
 }
 
+fn no_hardware_counters() -> DeviceError {
+    DeviceError::Unavailable("the device has no hardware counters".into())
+}
+
+/// What a kernel may do with the memory at one of its addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub size_bytes: usize,
+    pub is_written: bool,
+}
+
 /// Whether [`Stream::gemm`] will be called. cuBLAS is large and slow to start, so it is loaded only then.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Blas {
@@ -116,6 +147,9 @@ pub trait Stream: Send {
         parameters: &[u64],
     ) -> Result<(), DeviceError>;
 
+    /// States the extent of each address among the parameters of the next launch, for a device that can check them.
+    fn confine_next_launch(&mut self, _extents: &[Extent]) {}
+
     unsafe fn gemm(&mut self, call: &GemmCall) -> Result<(), DeviceError>;
 
     /// The ranges do not overlap. Unwritten bytes may be copied, and are then unwritten at `to`.
@@ -134,6 +168,20 @@ pub trait Stream: Send {
     /// Prepares for [`exchange`](Self::exchange). Every device calls it before an execution that has collectives.
     fn connect(&mut self, _communicator: &dyn Communicator) -> Result<(), ExecuteError> {
         Ok(())
+    }
+
+    /// Waits for the other devices of this process, before and after an execution that has collectives.
+    ///
+    /// NCCL's kernel on one GPU spins until its peers' kernels run. Allocating, freeing and instantiating a graph can
+    /// wait for that kernel, while they hold a lock of the driver's that a peer needs for its launch. So no device does
+    /// any of these between the two meetings.
+    fn meet(&mut self, _communicator: &dyn Communicator) -> Result<(), ExecuteError> {
+        Ok(())
+    }
+
+    /// Calls `work` with the `CUstream`, while the device's context is current.
+    fn lend(&mut self, _work: &mut dyn FnMut(*mut c_void)) -> Result<(), DeviceError> {
+        Err(DeviceError::Unavailable("the device has no CUDA stream".into()))
     }
 
     /// Sends to and receives from other devices, all at once, and returns when that is done. Unless the device has a

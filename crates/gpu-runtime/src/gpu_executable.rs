@@ -9,7 +9,7 @@ use executable::{
 };
 use runtime_core::{BoundThunk, Lifetime, Place, all_operations, all_thunks, bind_thunks, run_thunks};
 
-use crate::commands::{Bases, CommandStream};
+use crate::commands::{Bases, Command, CommandStream};
 use crate::custom_call::Callees;
 use crate::device::{Blas, DeviceError, Stream};
 use crate::memory::{Constant, GpuArray, Memory};
@@ -30,7 +30,7 @@ pub struct GpuExecutable {
     thunks: Box<[BoundThunk<BoundOp>]>,
     /// The same thunks with their commands in batches, for any other execution.
     batched_thunks: Box<[BoundThunk<BoundOp>]>,
-    graph_count: usize,
+    graph_commands: Vec<Arc<[Command]>>,
     kernel_arguments: Box<[Place]>,
     blas: Blas,
     has_collectives: bool,
@@ -81,12 +81,12 @@ impl GpuExecutable {
             return Err(LoadError::OldDevice { needed, device: properties.name.clone(), actual });
         }
         // SAFETY: the caller vouches for the host programs.
-        let callees = unsafe { Callees::load(&program, &target, &gpu.host, registry) }?;
+        let callees = unsafe { Callees::load(&program, &target, gpu, registry) }?;
         let modules = Modules::load(gpu, &program)?;
         let mut binder = Binder::new(&signature, &program.constants, program.temp_bytes, &modules.kernels);
         let thunks =
             bind_thunks(&program.thunks, &mut binder, |name, op, binder| ops::bind(name, op, binder, &callees))?;
-        let (batched_thunks, graph_count) = batching::batch(&thunks);
+        let (batched_thunks, graph_commands) = batching::batch(&thunks);
         let has_gemm = all_operations(&program.thunks).any(|(_, op)| matches!(op, GpuOp::Gemm(_)));
         let blas = if has_gemm { Blas::Needed } else { Blas::Unneeded };
         // A missing cuBLAS is reported now, and the first execution finds a stream ready.
@@ -94,7 +94,7 @@ impl GpuExecutable {
         Ok(Self {
             thunks,
             batched_thunks,
-            graph_count,
+            graph_commands,
             kernel_arguments: binder.into_kernel_arguments(),
             blas,
             has_collectives: all_thunks(&program.thunks).any(|thunk| matches!(thunk.kind, ThunkKind::Collective(_))),
@@ -182,7 +182,8 @@ impl GpuExecutable {
     ) -> Result<(), ExecuteError> {
         let (stream, graphs) = pooled.with_graphs_of(&self.modules);
         let communicator = options.communicator(&self.signature)?;
-        if let Some(communicator) = communicator.filter(|_| self.has_collectives) {
+        let peers = communicator.filter(|_| self.has_collectives);
+        if let Some(communicator) = peers {
             stream.connect(communicator)?;
         }
         if options.observer().is_some_and(|observer| observer.wants_outputs()) {
@@ -199,22 +200,31 @@ impl GpuExecutable {
         // An argument that became a result keeps its place in the key, or two different calls could have the same key.
         let key = varying.map(|memory| memory.map(Memory::id)).collect();
         // SAFETY: these graphs are only ever used with this stream.
-        let graphs = unsafe { graphs.select(key, self.graph_count, &mut *stream) };
+        let graphs = unsafe { graphs.select(key, self.graph_commands.len(), &mut *stream) };
         let commands = CommandStream {
             stream: &mut *stream,
             bases: Bases(&bases),
             kernel_arguments: &self.kernel_arguments,
             parameters: Vec::new(),
         };
-        let mut runner = GpuRunner { commands, graphs, options, tracing: options.tracer().map(Tracing::new) };
+        let tracing = options.tracer().map(|tracer| Tracing::new(tracer, self.gpu.device()));
+        let mut runner = GpuRunner { commands, graphs, captures_on_the_way: peers.is_none(), options, tracing };
         let is_watched = options.observer().is_some() || options.tracer().is_some();
+        if let Some(communicator) = peers {
+            for (graph, commands) in runner.graphs.iter_mut().zip(&self.graph_commands).filter(|_| !is_watched) {
+                // SAFETY: the graphs were selected for these bases, and are in the order of their commands.
+                unsafe { graph.capture(commands, &mut runner.commands) }?;
+            }
+            runner.commands.stream.meet(communicator)?;
+        }
         let thunks = if is_watched { &self.thunks } else { &self.batched_thunks };
         // SAFETY: the bases are in the binder's order and have the sizes that it checked. They outlive the stream's work.
         unsafe { run_thunks(thunks, &mut runner, options, communicator) }.map_err(|error| *error)?;
         if let Some(tracing) = &mut runner.tracing {
             tracing.report(runner.commands.stream)?;
         }
-        Ok(stream.synchronize()?)
+        stream.synchronize()?;
+        peers.map_or(Ok(()), |communicator| stream.meet(communicator))
     }
 }
 

@@ -18,6 +18,28 @@ pub(crate) enum Graph {
 }
 
 impl Graph {
+    /// Captures the commands if they have run before, and runs nothing.
+    ///
+    /// # Safety
+    /// As for [`enqueue`](Self::enqueue).
+    pub(crate) unsafe fn capture(
+        &mut self,
+        commands: &[Command],
+        target: &mut CommandStream<'_>,
+    ) -> Result<(), DeviceError> {
+        if matches!(self, Self::RunOnce) {
+            target.stream.begin_capture()?;
+            // SAFETY: the caller vouches for the bases.
+            let recorded = unsafe { target.enqueue(commands) };
+            // Another thread spoils a capture by waiting for the whole device, as destroying a cuBLAS handle does. The
+            // commands are then enqueued one by one, and a failure of the commands themselves will recur.
+            if let Ok(graph) = recorded.and(target.stream.end_capture()) {
+                *self = Self::Captured(graph);
+            }
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// As for [`CommandStream::enqueue`]. This graph is only ever used with these commands, bases and stream.
     pub(crate) unsafe fn enqueue(
@@ -25,27 +47,11 @@ impl Graph {
         commands: &[Command],
         target: &mut CommandStream<'_>,
     ) -> Result<(), DeviceError> {
-        let graph = match *self {
-            Self::NeverRun => {
-                *self = Self::RunOnce;
-                // SAFETY: the caller vouches for the bases.
-                return unsafe { target.enqueue(commands) };
-            }
-            Self::RunOnce => {
-                target.stream.begin_capture()?;
-                // SAFETY: as above.
-                let recorded = unsafe { target.enqueue(commands) };
-                match recorded.and(target.stream.end_capture()) {
-                    Ok(graph) => graph,
-                    // Another thread spoils a capture by waiting for the whole device, as destroying a cuBLAS handle
-                    // does. Nothing has run yet, and a failure of the commands themselves will recur.
-                    // SAFETY: as above.
-                    Err(_) => return unsafe { target.enqueue(commands) },
-                }
-            }
-            Self::Captured(graph) => graph,
+        let Self::Captured(graph) = *self else {
+            *self = Self::RunOnce;
+            // SAFETY: the caller vouches for the bases.
+            return unsafe { target.enqueue(commands) };
         };
-        *self = Self::Captured(graph);
         // SAFETY: it was captured on this stream, with these bases.
         let replayed = unsafe { target.stream.replay(graph) };
         replayed.map_err(|error| error.at(&format!("the graph that starts with {}", commands[0].label.name)))

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bytes::Bytes;
 use cpu_runtime::CpuDevice;
-use executable::{Buffer, DeviceArray, DeviceBuffer, ExecuteError};
+use executable::{Buffer, DeviceArray, DeviceBuffer, DeviceCounter, ExecuteError, RangeProfiler};
 use hlo_ir::ArrayShape;
 use runtime_core::{Allocator, Block, Lifetime, MemorySource};
 
@@ -133,6 +133,12 @@ impl Gpu {
         let outcome = work(&mut *pooled.stream)?;
         self.streams.give_back(pooled);
         Ok(outcome)
+    }
+}
+
+impl RangeProfiler for Gpu {
+    fn pass_count(&self, counters: &[DeviceCounter]) -> Result<usize, String> {
+        self.device.range_passes(counters).map_err(|error| error.to_string())
     }
 }
 

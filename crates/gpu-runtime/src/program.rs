@@ -103,7 +103,7 @@ pub struct Matrices {
     pub batch_stride: usize,
 }
 
-/// A call that runs on the host, on copies of its operands. A result that aliases an operand has that operand's slice.
+/// A call of a handler or of a host program. A result that aliases an operand has that operand's slice.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CustomCall {
     pub callee: Callee,
@@ -113,7 +113,7 @@ pub struct CustomCall {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Callee {
-    /// The handler that is registered for the GPU, or else the one for the CPU.
+    /// The handler that is registered on a stream, or else the one for the GPU, or else the one for the CPU.
     Handler { target: String, backend_config: hlo_ir::Attributes },
     /// An index into [`Program::host_programs`].
     HostProgram(usize),

@@ -19,6 +19,8 @@ type Result<T = ()> = std::result::Result<T, Box<ExecuteError>>;
 pub(crate) struct GpuRunner<'a> {
     pub(crate) commands: CommandStream<'a>,
     pub(crate) graphs: &'a mut [Graph],
+    /// False if graphs may be instantiated only before the run: see [`Stream::meet`](crate::device::Stream::meet).
+    pub(crate) captures_on_the_way: bool,
     pub(crate) options: &'a ExecuteOptions,
     pub(crate) tracing: Option<Tracing<'a>>,
 }
@@ -33,8 +35,8 @@ impl Runner for GpuRunner<'_> {
 
     #[inline(never)]
     unsafe fn run(&mut self, op: &BoundOp, label: &Label) -> Result {
-        if let (BoundOp::Command(CommandKind::Launch { .. }), Some(tracing)) = (op, &mut self.tracing) {
-            tracing.note_kernel();
+        if let (BoundOp::Command(command), Some(tracing)) = (op, &mut self.tracing) {
+            tracing.note(command).map_err(at(label))?;
         }
         // SAFETY: the operation was bound in this execution's program.
         let enqueued = unsafe {
@@ -42,6 +44,9 @@ impl Runner for GpuRunner<'_> {
                 BoundOp::Command(command) => self.commands.enqueue_one(command, label),
                 BoundOp::Batch { commands, graph: None } => self.commands.enqueue(commands),
                 BoundOp::Batch { commands, graph: Some(graph) } => {
+                    if self.captures_on_the_way {
+                        self.graphs[*graph].capture(commands, &mut self.commands).map_err(at(label))?;
+                    }
                     self.graphs[*graph].enqueue(commands, &mut self.commands)
                 }
                 BoundOp::CustomCall(call) => return Ok(call.run(&label.name, &mut self.commands, self.options)?),
@@ -81,15 +86,15 @@ impl Runner for GpuRunner<'_> {
         unsafe { self.commands.upload(from, to) }.map_err(at(label))
     }
 
-    fn begin_trace(&mut self, _: usize, label: &Label) -> Result {
-        self.tracing.as_mut().map_or(Ok(()), |tracing| tracing.begin(self.commands.stream)).map_err(at(label))
-    }
-
-    fn end_trace(&mut self, leaf_number: usize, label: &Label) -> Result {
+    fn begin_trace(&mut self, leaf_number: usize, label: &Label) -> Result {
         self.tracing
             .as_mut()
-            .map_or(Ok(()), |tracing| tracing.end(leaf_number, self.commands.stream))
+            .map_or(Ok(()), |tracing| tracing.begin(leaf_number, self.commands.stream))
             .map_err(at(label))
+    }
+
+    fn end_trace(&mut self, _: usize, label: &Label) -> Result {
+        self.tracing.as_mut().map_or(Ok(()), |tracing| tracing.end(self.commands.stream)).map_err(at(label))
     }
 
     unsafe fn report(&mut self, observer: &dyn Observer, label: &Label) -> Result {

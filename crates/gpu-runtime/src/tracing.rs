@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use executable::{DeviceCounts, Tracer};
 
-use crate::device::{DeviceError, EventHandle, Stream};
+use crate::commands::CommandKind;
+use crate::device::{Device, DeviceError, EventHandle, Stream};
 
 /// Reading events waits for the stream and leaves a gap in the timeline, so they are read in large groups. The limit
 /// keeps a long loop from using unbounded memory for them.
@@ -12,21 +13,28 @@ const MAX_PENDING_THUNKS: usize = 4096;
 
 pub(crate) struct Tracing<'a> {
     tracer: &'a dyn Tracer,
+    device: &'a dyn Device,
+    /// The number of the thunk being measured.
+    thunk: usize,
     /// An event, and the time on the host at which the stream reached it.
     anchor: Option<(EventHandle, Instant)>,
     began: Option<EventHandle>,
-    /// Whether the thunk being measured has launched a kernel. A device's counters see nothing else.
+    /// Whether the thunk being measured has launched a kernel. The simulator's counters see nothing else.
     is_kernel: bool,
     pending: Vec<(usize, [EventHandle; 2])>,
 }
 
+fn counting_failed(reason: String) -> DeviceError {
+    DeviceError::Failed(format!("cannot read the GPU's counters: {reason}"))
+}
+
 impl<'a> Tracing<'a> {
-    pub(crate) fn new(tracer: &'a dyn Tracer) -> Self {
-        Self { tracer, anchor: None, began: None, is_kernel: false, pending: Vec::new() }
+    pub(crate) fn new(tracer: &'a dyn Tracer, device: &'a dyn Device) -> Self {
+        Self { tracer, device, thunk: 0, anchor: None, began: None, is_kernel: false, pending: Vec::new() }
     }
 
-    pub(crate) fn begin(&mut self, stream: &mut dyn Stream) -> Result<(), DeviceError> {
-        self.is_kernel = false;
+    pub(crate) fn begin(&mut self, leaf_number: usize, stream: &mut dyn Stream) -> Result<(), DeviceError> {
+        (self.thunk, self.is_kernel) = (leaf_number, false);
         if self.tracer.wants_device_counts() {
             stream.take_counters();
             return Ok(());
@@ -40,22 +48,30 @@ impl<'a> Tracing<'a> {
         Ok(())
     }
 
-    pub(crate) fn note_kernel(&mut self) {
-        self.is_kernel = true;
+    /// Is called before a command is enqueued. Only kernels get a range, and not NCCL's, which wait for other GPUs.
+    pub(crate) fn note(&mut self, command: &CommandKind) -> Result<(), DeviceError> {
+        self.is_kernel = matches!(command, CommandKind::Launch { .. });
+        let has_kernels = self.is_kernel || matches!(command, CommandKind::Gemm(_));
+        let Some(ranges) = self.tracer.ranges().filter(|_| has_kernels) else { return Ok(()) };
+        let begun = ranges.begin(self.thunk, |counters, capacity| {
+            self.device.count_ranges(counters, capacity).map_err(|error| error.to_string())
+        });
+        begun.map_err(counting_failed)
     }
 
-    pub(crate) fn end(&mut self, leaf_number: usize, stream: &mut dyn Stream) -> Result<(), DeviceError> {
+    pub(crate) fn end(&mut self, stream: &mut dyn Stream) -> Result<(), DeviceError> {
         let Some(began) = self.began.take() else {
             stream.synchronize()?;
+            self.tracer.ranges().map_or(Ok(()), |ranges| ranges.end()).map_err(counting_failed)?;
             let counts = stream.take_counters().filter(|_| self.is_kernel).map(|counters| DeviceCounts {
                 instructions: counters.instructions,
                 memory_transactions: counters.memory_transactions,
                 divergent_branches: counters.divergent_branches,
             });
-            self.tracer.counted_on_device(leaf_number, counts);
+            self.tracer.counted_on_device(self.thunk, counts);
             return Ok(());
         };
-        self.pending.push((leaf_number, [began, stream.record_event()?]));
+        self.pending.push((self.thunk, [began, stream.record_event()?]));
         if self.pending.len() < MAX_PENDING_THUNKS { Ok(()) } else { self.report(stream) }
     }
 

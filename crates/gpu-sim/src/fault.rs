@@ -35,6 +35,10 @@ pub(crate) enum Cause {
     ReadOnly,
     #[error("shared-memory race with thread {other} at byte {offset}")]
     Race { other: u16, offset: usize },
+    #[error("global-memory race with {other} at byte {offset} of an argument")]
+    GlobalRace { other: &'static str, offset: usize },
+    #[error("write to argument {number}, which the kernel may only read")]
+    ReadOnlyArgument { number: u64 },
     #[error("divergent barrier: not every thread of the block reaches it")]
     DivergentBarrier,
     #[error("lanes {lanes:#010x} are needed for a warp-wide instruction and do not take part in it")]

@@ -146,7 +146,18 @@ pub(crate) enum CollectiveKind {
     MatchAny(Type),
     MatchAll(Type),
     Reduce(Update),
+    MatrixProduct(Box<MatrixProduct>),
     Sync,
+}
+
+/// An `mma` of the shape `m16n8` whose operands are 32 bytes deep: `d = a * b + c`.
+pub(crate) struct MatrixProduct {
+    /// The types of `a` and `b`. A float of 32 bits is TF32.
+    pub types: [Type; 2],
+    pub a: [RowId; 4],
+    pub b: [RowId; 2],
+    pub c: [RowId; 4],
+    pub d: [RowId; 4],
 }
 
 #[derive(Clone, Copy)]

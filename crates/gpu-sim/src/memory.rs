@@ -14,8 +14,16 @@ pub(crate) const CAPACITY_BYTES: usize = 16 << 30;
 /// reaches no other allocation.
 const SLOT_BITS: u32 = 36;
 
-pub(crate) fn slot_of(address: Address) -> u64 {
+/// The slots from this one on are for the arguments of a launch.
+pub(crate) const FIRST_RESERVED_SLOT: u64 = slot_of(Address::MAX) - 1024;
+
+pub(crate) const fn slot_of(address: Address) -> u64 {
     address >> SLOT_BITS
+}
+
+/// An address that is aligned as allocations are promised to be, and no better.
+pub(crate) fn middle_of(slot: u64) -> Address {
+    (slot << SLOT_BITS) + (1 << (SLOT_BITS - 1)) + ALLOCATION_ALIGNMENT as u64
 }
 
 /// Memory that a thread reads and writes in elements of `N` bytes.
@@ -141,14 +149,13 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub(crate) fn allocate(&mut self, size_bytes: usize, is_constant: bool) -> Option<Address> {
-        if size_bytes > CAPACITY_BYTES - self.used_bytes || self.last_slot == slot_of(Address::MAX) {
+        if size_bytes > CAPACITY_BYTES - self.used_bytes || self.last_slot + 1 == FIRST_RESERVED_SLOT {
             return None;
         }
         let content = TrackedBytes::try_new(size_bytes)?;
         self.last_slot += 1;
         self.used_bytes += size_bytes;
-        // Aligned as promised, and no better.
-        let base = (self.last_slot << SLOT_BITS) + (1 << (SLOT_BITS - 1)) + ALLOCATION_ALIGNMENT as u64;
+        let base = middle_of(self.last_slot);
         self.allocations.insert(self.last_slot, Allocation { base, content, is_constant });
         Some(base)
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpu_runtime::device::{
-    Address, Blas, Counters, DeviceError, EventHandle, GemmCall, GraphHandle, KernelHandle, Stream,
+    Address, Blas, Counters, DeviceError, EventHandle, Extent, GemmCall, GraphHandle, KernelHandle, Stream,
 };
 
 use crate::device::SharedState;
@@ -26,6 +26,7 @@ pub(crate) struct SimStream {
     graphs: Vec<Option<Arc<[Command]>>>,
     events: Vec<Instant>,
     counters: Counters,
+    next_extents: Vec<Extent>,
 }
 
 fn failed(message: impl Display) -> DeviceError {
@@ -34,7 +35,8 @@ fn failed(message: impl Display) -> DeviceError {
 
 impl SimStream {
     pub(crate) fn new(state: SharedState, blas: Blas) -> Self {
-        Self { state, blas, capture: None, graphs: Vec::new(), events: Vec::new(), counters: Counters::default() }
+        let (capture, graphs, events, counters, next_extents) = Default::default();
+        Self { state, blas, capture, graphs, events, counters, next_extents }
     }
 
     fn enqueue(&mut self, command: Command) -> Result<(), DeviceError> {
@@ -85,7 +87,12 @@ impl Stream for SimStream {
         threads_per_block: u32,
         parameters: &[u64],
     ) -> Result<(), DeviceError> {
-        self.enqueue(Command::Launch(kernel, Launch { blocks, threads_per_block, parameters: parameters.to_vec() }))
+        let (parameters, extents) = (parameters.to_vec(), std::mem::take(&mut self.next_extents));
+        self.enqueue(Command::Launch(kernel, Launch { blocks, threads_per_block, parameters, extents }))
+    }
+
+    fn confine_next_launch(&mut self, extents: &[Extent]) {
+        self.next_extents = extents.to_vec();
     }
 
     unsafe fn gemm(&mut self, call: &GemmCall) -> Result<(), DeviceError> {

@@ -18,7 +18,7 @@ pub(crate) struct Tally {
 }
 
 impl Tally {
-    fn add(&mut self, runs: u64, gains: Result<Vec<u64>, String>) {
+    pub(crate) fn add(&mut self, runs: u64, gains: Result<Vec<u64>, String>) {
         self.runs += runs;
         match (&mut self.sums, gains) {
             (Ok(sums), Ok(gains)) => sums.iter_mut().zip(gains).for_each(|(sum, gain)| *sum += gain),

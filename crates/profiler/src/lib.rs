@@ -14,6 +14,7 @@ mod output;
 mod perf;
 mod plan;
 mod profile;
+mod ranges;
 #[cfg(test)]
 mod tests;
 mod timeline;

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use executable::TracedDevice;
+use executable::{RangeProfiler, TracedDevice};
 use indexmap::{IndexMap, IndexSet};
 
 use crate::{Counter, ProfileError, perf};
@@ -32,8 +32,32 @@ impl ProfileOptions {
         Self { max_passes: Some(max_passes), ..self }
     }
 
-    pub(crate) fn is_multipass(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_multipass(&self) -> bool {
         self.is_multipass
+    }
+
+    /// Calls `place` with each counter that is wanted, and returns a line about those that it refuses. `foreign` says why
+    /// one is not among those `offered`.
+    fn place_each(
+        &self,
+        offered: &[Counter],
+        foreign: &str,
+        mut place: impl FnMut(Counter) -> Result<(), String>,
+    ) -> Result<Option<String>, ProfileError> {
+        let mut left_out: IndexMap<String, Vec<Counter>> = IndexMap::new();
+        for &counter in self.counters.as_deref().unwrap_or(if self.is_multipass { offered } else { &[] }) {
+            match if offered.contains(&counter) { place(counter) } else { Err(foreign.to_owned()) } {
+                Ok(()) => {}
+                Err(reason) if self.counters.is_some() => {
+                    return Err(ProfileError::UnavailableCounter { counter, reason });
+                }
+                Err(reason) => left_out.entry(reason).or_default().push(counter),
+            }
+        }
+        let parts: Vec<_> =
+            left_out.iter().map(|(reason, counters)| format!("{} ({reason})", Counter::list(counters))).collect();
+        Ok((!parts.is_empty()).then(|| format!("not counted: {}", parts.join("; "))))
     }
 }
 
@@ -49,29 +73,45 @@ impl CounterSchedule {
     pub(crate) fn new(options: &ProfileOptions, device: &TracedDevice) -> Result<Self, ProfileError> {
         match device {
             TracedDevice::Cpu => Self::choose(options, Counter::OF_CPUS, "only a GPU has it", perf::try_together),
-            TracedDevice::Gpu { name, has_counters, .. } => {
-                Self::choose(options, Counter::OF_GPUS, "only a CPU has it", |_| match has_counters {
-                    true => Ok(()),
-                    false => Err(format!("the counters of {name} need CUPTI, which Helio does not use")),
-                })
+            TracedDevice::Gpu { ranges: None, .. } => {
+                Self::choose(options, Counter::OF_SIMULATOR, "the simulator does not count it", |_| Ok(()))
             }
+            TracedDevice::Gpu { ranges: Some(device), .. } => Self::in_ranges(options, &**device),
         }
     }
 
-    /// Puts each counter into the first group that takes it. `foreign` says why one is not among those `offered`.
+    /// The device reads all counters as one group, and decides how many passes that takes. It has the counts only after
+    /// the last, so the passes before that have no counters of their own.
+    fn in_ranges(options: &ProfileOptions, device: &dyn RangeProfiler) -> Result<Self, ProfileError> {
+        let max_passes = options.max_passes.map_or(usize::MAX, NonZeroUsize::get);
+        let passes = |group: &[Counter]| match device.pass_count(&Counter::on_device(group))? {
+            count if count < max_passes => Ok(count),
+            _ => Err(too_many_passes(max_passes)),
+        };
+        let mut group = Vec::new();
+        let mut pass_count = 0;
+        let notice = options.place_each(Counter::OF_GPUS, "only a CPU has it", |counter| {
+            pass_count = passes(&[&group, &[counter][..]].concat())?.max(1);
+            group.push(counter);
+            Ok(())
+        })?;
+        let mut groups = vec![Vec::new(); pass_count];
+        if let Some(last) = groups.last_mut() {
+            *last = group;
+        }
+        Ok(Self { groups, notice })
+    }
+
+    /// Puts each counter into the first group that takes it.
     fn choose(
         options: &ProfileOptions,
         offered: &[Counter],
         foreign: &str,
         try_together: impl Fn(&[Counter]) -> Result<(), String>,
     ) -> Result<Self, ProfileError> {
-        let wanted = options.counters.as_deref().unwrap_or(if options.is_multipass { offered } else { &[] });
         let max_passes = options.max_passes.map_or(usize::MAX, NonZeroUsize::get);
         let mut groups: Vec<Vec<Counter>> = Vec::new();
-        let mut place = |counter: Counter| {
-            if !offered.contains(&counter) {
-                return Err(foreign.to_owned());
-            }
+        let notice = options.place_each(offered, foreign, |counter| {
             try_together(&[counter])?;
             if let Some(group) = groups.iter_mut().find(|group| try_together(&[group, &[counter][..]].concat()).is_ok())
             {
@@ -79,24 +119,16 @@ impl CounterSchedule {
             } else if groups.len() + 1 < max_passes {
                 groups.push(vec![counter]);
             } else {
-                return Err(format!("that would take more passes than the limit of {max_passes}"));
+                return Err(too_many_passes(max_passes));
             }
             Ok(())
-        };
-        let mut left_out: IndexMap<String, Vec<Counter>> = IndexMap::new();
-        for &counter in wanted {
-            match place(counter) {
-                Ok(()) => {}
-                Err(reason) if options.counters.is_some() => {
-                    return Err(ProfileError::UnavailableCounter { counter, reason });
-                }
-                Err(reason) => left_out.entry(reason).or_default().push(counter),
-            }
-        }
-        let parts: Vec<_> =
-            left_out.iter().map(|(reason, counters)| format!("{} ({reason})", Counter::list(counters))).collect();
-        Ok(Self { groups, notice: (!parts.is_empty()).then(|| format!("not counted: {}", parts.join("; "))) })
+        })?;
+        Ok(Self { groups, notice })
     }
+}
+
+fn too_many_passes(max_passes: usize) -> String {
+    format!("that would take more passes than the limit of {max_passes}")
 }
 
 #[cfg(test)]
@@ -151,16 +183,26 @@ mod tests {
         assert!(matches!(error, ProfileError::UnavailableCounter { counter: Instructions, .. }));
     }
 
+    /// A GPU that reads three counters in a pass.
+    #[derive(Debug)]
+    struct Gpu;
+
+    impl RangeProfiler for Gpu {
+        fn pass_count(&self, counters: &[executable::DeviceCounter]) -> Result<usize, String> {
+            Ok(counters.len().div_ceil(3))
+        }
+    }
+
     #[test]
-    fn a_gpu_without_counters_says_so() {
-        let gpu = crate::tests::gpu("H100", false);
-        assert!(
-            CounterSchedule::new(&ProfileOptions::multipass(), &gpu)
-                .unwrap()
-                .notice
-                .unwrap()
-                .contains("H100 need CUPTI")
+    fn a_gpu_decides_the_number_of_passes() {
+        let groups = CounterSchedule::in_ranges(&ProfileOptions::multipass(), &Gpu).unwrap().groups;
+        assert_eq!(groups, [&[][..], Counter::OF_GPUS]);
+        let CounterSchedule { groups, notice } = CounterSchedule::in_ranges(&at_most(2), &Gpu).unwrap();
+        assert_eq!(groups, [&Counter::OF_GPUS[..3]]);
+        assert_eq!(
+            notice.unwrap(),
+            "not counted: memory_transactions (that would take more passes than the limit of 2)"
         );
-        assert!(CounterSchedule::new(&ProfileOptions::default().with_counters([Divergence]), &gpu).is_err());
+        assert!(CounterSchedule::in_ranges(&ProfileOptions::default(), &Gpu).unwrap().groups.is_empty());
     }
 }

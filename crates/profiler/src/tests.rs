@@ -38,13 +38,13 @@ fn program() -> TracedProgram {
     TracedProgram { debug_info, has_exact_origins: true, thunks, temp_bytes: 0, id: 7 }
 }
 
-pub(crate) fn gpu(name: &str, has_counters: bool) -> TracedDevice {
-    TracedDevice::Gpu { name: name.into(), has_counters, compute_capability: 80, multiprocessor_count: 1, clock_khz: 1 }
+fn gpu(name: &str) -> TracedDevice {
+    TracedDevice::Gpu { name: name.into(), ranges: None, compute_capability: 80, multiprocessor_count: 1, clock_khz: 1 }
 }
 
 fn gpu_profiler(groups: &[&[Counter]]) -> XProfProfiler {
     let plan = CounterSchedule { groups: groups.iter().map(|group| group.to_vec()).collect(), notice: None };
-    XProfProfiler::with_plan(program(), gpu("a GPU", true), 2..4, plan)
+    XProfProfiler::with_plan(program(), gpu("a GPU"), 2..4, plan)
 }
 
 /// Runs each thunk `runs(pass)` times on both devices. Thunk `n` takes `n + 1` microseconds, and the copy has no counts.
@@ -104,7 +104,10 @@ fn passes_are_merged_by_op_over_thunks_runs_and_devices() {
     let ops: Vec<_> = profile.ops().iter().map(|op| (op.name(), op.executions(), op.time().as_micros())).collect();
     assert_eq!(ops, [("copy", 10, 40), ("dot", 10, 30), ("act", 10, 30)]);
     let [copy, dot, _] = profile.ops() else { panic!() };
-    assert_eq!(Counter::OF_GPUS.iter().map(|&of| dot.count(of)).collect::<Vec<_>>(), [Some(3000), Some(300), Some(0)]);
+    assert_eq!(
+        Counter::OF_SIMULATOR.iter().map(|&of| dot.count(of)).collect::<Vec<_>>(),
+        [Some(3000), Some(300), Some(0)]
+    );
     assert_eq!((dot.flops(), dot.count(Counter::Cycles)), (Some(1280.0), None));
     assert_eq!((copy.count(Counter::Instructions), copy.bytes()), (None, None));
     assert_eq!(

@@ -51,6 +51,10 @@ impl Lane {
         }
     }
 
+    pub(crate) fn run_count(&self) -> usize {
+        self.spans.len() + self.aggregates.iter().flatten().map(|sum| sum.runs as usize).sum::<usize>()
+    }
+
     /// The runs without a span of their own, laid end to end. No sum starts before its first run, and so the last
     /// ends no later than the last run did.
     pub(crate) fn aggregates(&self) -> Vec<Span> {

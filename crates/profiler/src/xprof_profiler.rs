@@ -11,7 +11,8 @@ use crate::counting::CountingTracer;
 use crate::multi_pass::{Call, Order};
 use crate::plan::CounterSchedule;
 use crate::profile::{CounterPass, NamedRange, TimelinePass};
-use crate::timeline::{TimelineTracer, nanoseconds};
+use crate::ranges::RangeTracer;
+use crate::timeline::{Lane, TimelineTracer, nanoseconds};
 use crate::{MultiPassProfiler, Profile, ProfileError, ProfileOptions};
 
 /// Takes a timeline in its first pass, and reads one group of counters in each of the others.
@@ -25,12 +26,15 @@ pub struct XProfProfiler {
     pass: Option<Pass>,
     timeline: TimelinePass,
     counted: Vec<CounterPass>,
+    /// One for each GPU that counts in ranges, from the end of the timeline on.
+    range_tracers: Vec<Arc<RangeTracer>>,
 }
 
 /// There is one tracer for each device.
 enum Pass {
     Timeline { origin: Instant, open_ranges: Vec<usize>, tracers: Vec<Arc<TimelineTracer>> },
     Counters(Vec<Arc<CountingTracer>>),
+    Ranges,
 }
 
 impl XProfProfiler {
@@ -53,7 +57,8 @@ impl XProfProfiler {
         plan: CounterSchedule,
     ) -> Self {
         let (order, timeline) = (Order::new(1 + plan.groups.len()), TimelinePass::new(devices));
-        Self { program: Arc::new(program), device, plan, order, pass: None, timeline, counted: Vec::new() }
+        let (counted, range_tracers) = Default::default();
+        Self { program: Arc::new(program), device, plan, order, pass: None, timeline, counted, range_tracers }
     }
 
     /// One line about the counters that are left out, if any are.
@@ -68,6 +73,7 @@ impl XProfProfiler {
         let tracer = match self.pass.as_ref().expect("the order allows this only in a pass") {
             Pass::Timeline { tracers, .. } => tracers.get(local_index).map(|tracer| tracer.clone() as Arc<dyn Tracer>),
             Pass::Counters(tracers) => tracers.get(local_index).map(|tracer| tracer.clone() as Arc<dyn Tracer>),
+            Pass::Ranges => self.range_tracers.get(local_index).map(|tracer| tracer.clone() as Arc<dyn Tracer>),
         };
         let unknown = ProfileError::OutOfOrder { call: "trace", when: "for a device that this process does not run" };
         Ok(options.with_tracer(tracer.ok_or(unknown)?))
@@ -89,6 +95,8 @@ impl MultiPassProfiler for XProfProfiler {
             let origin = Instant::now();
             let tracers = devices.map(|_| Arc::new(TimelineTracer::new(origin, thunk_count))).collect();
             Pass::Timeline { origin, open_ranges: Vec::new(), tracers }
+        } else if !self.range_tracers.is_empty() {
+            Pass::Ranges
         } else {
             let group = &self.plan.groups[self.counted.len()];
             Pass::Counters(devices.map(|_| Arc::new(CountingTracer::new(group.clone(), thunk_count))).collect())
@@ -121,6 +129,18 @@ impl MultiPassProfiler for XProfProfiler {
             Pass::Timeline { origin, tracers, .. } => {
                 self.timeline.duration = origin.elapsed();
                 self.timeline.lanes = tracers.iter().map(|tracer| tracer.take_lanes()).collect();
+                if let (TracedDevice::Gpu { ranges: Some(_), .. }, Some(all)) = (&self.device, self.plan.groups.last())
+                {
+                    let tracer = |lanes: &Vec<Lane>| {
+                        RangeTracer::new(all, self.program.thunks.len(), lanes.iter().map(Lane::run_count).sum())
+                    };
+                    self.range_tracers = self.timeline.lanes.iter().map(tracer).collect();
+                }
+            }
+            Pass::Ranges => {
+                let is_last = !self.order.needs_more_passes();
+                let tallies = self.range_tracers.iter().map(|tracer| tracer.end_pass(is_last)).collect();
+                self.counted.push(CounterPass { group: self.plan.groups[self.counted.len()].clone(), tallies });
             }
             Pass::Counters(tracers) => self.counted.push(CounterPass {
                 group: self.plan.groups[self.counted.len()].clone(),

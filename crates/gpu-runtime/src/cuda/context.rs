@@ -1,14 +1,15 @@
 //! A device's primary context, which Helio shares with the rest of its process.
 
+use std::ffi::c_int;
 use std::ptr;
 
-use cudarc::driver::sys::{self, CUresult};
-
+use super::driver::{Driver, Functions, Handle, Status};
 use crate::device::{Address, DeviceError};
 
 pub(super) struct Context {
-    device: sys::CUdevice,
-    handle: sys::CUcontext,
+    pub(super) driver: &'static Driver,
+    pub(super) device: c_int,
+    pub(super) handle: Handle,
 }
 
 // SAFETY: a context may be current on any number of threads, and the driver's functions are thread-safe.
@@ -16,21 +17,13 @@ unsafe impl Send for Context {}
 // SAFETY: as above.
 unsafe impl Sync for Context {}
 
-pub(super) fn check(function: &str, status: CUresult) -> Result<(), DeviceError> {
-    match status {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        _ => Err(DeviceError::Failed(format!("{function} failed with {status:?}"))),
-    }
-}
-
 impl Context {
-    /// # Safety
-    /// The driver is initialized.
-    pub(super) unsafe fn retain_primary(device: sys::CUdevice) -> Result<Self, DeviceError> {
+    pub(super) fn retain_primary(driver: &'static Driver, device: c_int) -> Result<Self, DeviceError> {
         let mut handle = ptr::null_mut();
         // SAFETY: it writes one handle.
-        check("cuDevicePrimaryCtxRetain", unsafe { sys::cuDevicePrimaryCtxRetain(&mut handle, device) })?;
-        Ok(Self { device, handle })
+        let status = unsafe { (driver.functions.cuDevicePrimaryCtxRetain)(&mut handle, device) };
+        driver.check("cuDevicePrimaryCtxRetain", status)?;
+        Ok(Self { driver, device, handle })
     }
 
     pub(super) fn identity(&self) -> usize {
@@ -38,22 +31,23 @@ impl Context {
     }
 
     /// Makes this context current during `work`, and then gives the thread back the one that it had.
-    pub(super) fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T, DeviceError> {
+    pub(super) fn enter<T>(&self, work: impl FnOnce(&Functions) -> T) -> Result<T, DeviceError> {
+        let (driver, cuda) = (self.driver, &self.driver.functions);
         // SAFETY: the context is retained.
-        check("cuCtxPushCurrent", unsafe { sys::cuCtxPushCurrent_v2(self.handle) })?;
-        let outcome = work();
+        driver.check("cuCtxPushCurrent", unsafe { (cuda.cuCtxPushCurrent_v2)(self.handle) })?;
+        let outcome = work(cuda);
         // SAFETY: this pops what was pushed above, and writes one handle.
-        check("cuCtxPopCurrent", unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) })?;
+        driver.check("cuCtxPopCurrent", unsafe { (cuda.cuCtxPopCurrent_v2)(&mut ptr::null_mut()) })?;
         Ok(outcome)
     }
 
-    pub(super) fn call(&self, function: &str, call: impl FnOnce() -> CUresult) -> Result<(), DeviceError> {
-        check(function, self.enter(call)?)
+    pub(super) fn call(&self, function: &str, call: impl FnOnce(&Functions) -> Status) -> Result<(), DeviceError> {
+        self.driver.check(function, self.enter(call)?)
     }
 
     /// Calls a function that frees something. It fails only after a fault, which has been reported and which leaves the
     /// context unusable, so there is nothing more to do.
-    pub(super) fn release<T>(&self, call: impl FnOnce() -> T) {
+    pub(super) fn release<T>(&self, call: impl FnOnce(&Functions) -> T) {
         let _ = self.enter(call);
     }
 
@@ -61,9 +55,9 @@ impl Context {
     pub(super) fn allocate(&self, size_bytes: usize) -> Result<Address, DeviceError> {
         let mut address = 0;
         // SAFETY: it writes one address.
-        match self.enter(|| unsafe { sys::cuMemAlloc_v2(&mut address, size_bytes) })? {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(DeviceError::OutOfMemory { size_bytes }),
-            status => check("cuMemAlloc", status).map(|()| address),
+        match self.enter(|cuda| unsafe { (cuda.cuMemAlloc_v2)(&mut address, size_bytes) })? {
+            Status::OUT_OF_MEMORY => Err(DeviceError::OutOfMemory { size_bytes }),
+            status => self.driver.check("cuMemAlloc", status).map(|()| address),
         }
     }
 }
@@ -71,6 +65,6 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: it was retained once.
-        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+        unsafe { (self.driver.functions.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
 }

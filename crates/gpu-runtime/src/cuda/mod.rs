@@ -1,24 +1,33 @@
 //! The device interface over the CUDA driver, which is loaded at run time.
-//!
-//! `cudarc` panics if a library or a function is missing, so both are established before anything is called.
 
 mod blas;
 mod context;
+mod cupti;
+mod driver;
+mod libraries;
 mod nccl;
 mod stream;
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUjit_option, CUresult};
+use executable::{DeviceCounter, RangeSession};
 
-use self::context::{Context, check};
+use self::context::Context;
+use self::driver::{Driver, Status};
 use self::stream::CudaStream;
 use crate::device::{Address, Blas, Device, DeviceError, DeviceProperties, KernelHandle, ModuleHandle, Stream};
 
-/// CUDA 11.4 has the youngest function that is called here, `cuGraphInstantiateWithFlags`.
-const MIN_DRIVER_VERSION: i32 = 11040;
+/// The values of `CUdevice_attribute`.
+const CLOCK_RATE: c_int = 13;
+const MULTIPROCESSOR_COUNT: c_int = 16;
+const COMPUTE_CAPABILITY_MAJOR: c_int = 75;
+const COMPUTE_CAPABILITY_MINOR: c_int = 76;
+
+/// The values of `CUjit_option`.
+const ERROR_LOG_BUFFER: c_int = 5;
+const ERROR_LOG_BUFFER_SIZE_BYTES: c_int = 6;
 
 pub(crate) struct CudaDevice {
     context: Arc<Context>,
@@ -27,67 +36,54 @@ pub(crate) struct CudaDevice {
 
 impl CudaDevice {
     pub(crate) fn open(ordinal: usize) -> Result<Self, DeviceError> {
-        let opened = find(ordinal).and_then(|device| {
-            // SAFETY: the driver is initialized, and has this device.
-            unsafe { Ok(Self { properties: properties(device)?, context: Context::retain_primary(device)?.into() }) }
-        });
-        opened.map_err(|error| DeviceError::Unavailable(format!("no GPU is available: {error}")))
+        let open = || {
+            let (driver, device) = (Driver::get()?, find(ordinal)?);
+            let properties = properties(driver, device)?;
+            Ok(Self { properties, context: Context::retain_primary(driver, device)?.into() })
+        };
+        open().map_err(|error: DeviceError| DeviceError::Unavailable(format!("no GPU is available: {error}")))
     }
 }
 
 /// Loads and initializes the driver, and asks for the number of its GPUs.
 pub(crate) fn device_count() -> Result<usize, DeviceError> {
-    let refuse = |reason: String| Err(DeviceError::Unavailable(reason));
-    let (mut version, mut count) = (0, 0);
-    // SAFETY: whoever asks for a GPU trusts its driver. Every version has these functions, which write one integer.
-    unsafe {
-        if !sys::is_culib_present() {
-            return refuse("the CUDA driver, libcuda.so.1, is not installed".into());
-        }
-        check("cuInit", sys::cuInit(0))?;
-        check("cuDriverGetVersion", sys::cuDriverGetVersion(&mut version))?;
-        if version < MIN_DRIVER_VERSION {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
-            return refuse(format!("the driver is for CUDA {major}.{minor}, and 11.4 is the least"));
-        }
-        check("cuDeviceGetCount", sys::cuDeviceGetCount(&mut count))?;
-    }
+    let (driver, mut count) = (Driver::get()?, 0);
+    // SAFETY: it writes one integer.
+    driver.check("cuDeviceGetCount", unsafe { (driver.functions.cuDeviceGetCount)(&mut count) })?;
     Ok(usize::try_from(count).unwrap_or(0))
 }
 
-fn find(ordinal: usize) -> Result<sys::CUdevice, DeviceError> {
-    let (count, mut device) = (device_count()?, 0);
+fn find(ordinal: usize) -> Result<c_int, DeviceError> {
+    let (driver, count, mut device) = (Driver::get()?, device_count()?, 0);
     if ordinal >= count {
         let reason = format!("the CUDA driver has {count} devices, and none with the ordinal {ordinal}");
         return Err(DeviceError::Unavailable(reason));
     }
-    // SAFETY: the driver is initialized, and the function writes one integer.
-    check("cuDeviceGet", unsafe { sys::cuDeviceGet(&mut device, ordinal as i32) })?;
+    // SAFETY: it writes one integer.
+    driver.check("cuDeviceGet", unsafe { (driver.functions.cuDeviceGet)(&mut device, ordinal as c_int) })?;
     Ok(device)
 }
 
-/// # Safety
-/// The driver is initialized.
-unsafe fn properties(device: sys::CUdevice) -> Result<DeviceProperties, DeviceError> {
-    use CUdevice_attribute::*;
+fn properties(driver: &Driver, device: c_int) -> Result<DeviceProperties, DeviceError> {
+    let cuda = &driver.functions;
     let attribute = |attribute| {
         let mut value = 0;
         // SAFETY: it writes one integer.
-        check("cuDeviceGetAttribute", unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) })?;
+        driver.check("cuDeviceGetAttribute", unsafe { (cuda.cuDeviceGetAttribute)(&mut value, attribute, device) })?;
         Ok::<_, DeviceError>(value as u32)
     };
     let (mut name, mut memory_bytes) = ([0u8; 256], 0);
     // SAFETY: each writes no more than it is given.
     unsafe {
-        check("cuDeviceGetName", sys::cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
-        check("cuDeviceTotalMem", sys::cuDeviceTotalMem_v2(&mut memory_bytes, device))?;
+        driver
+            .check("cuDeviceGetName", (cuda.cuDeviceGetName)(name.as_mut_ptr().cast(), name.len() as c_int, device))?;
+        driver.check("cuDeviceTotalMem", (cuda.cuDeviceTotalMem_v2)(&mut memory_bytes, device))?;
     }
     Ok(DeviceProperties {
         name: text(&name),
-        compute_capability: 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-            + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-        multiprocessor_count: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-        clock_khz: attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
+        compute_capability: 10 * attribute(COMPUTE_CAPABILITY_MAJOR)? + attribute(COMPUTE_CAPABILITY_MINOR)?,
+        multiprocessor_count: attribute(MULTIPROCESSOR_COUNT)?,
+        clock_khz: attribute(CLOCK_RATE)?,
         memory_bytes,
     })
 }
@@ -110,6 +106,18 @@ impl Device for CudaDevice {
         &self.properties
     }
 
+    fn has_native_streams(&self) -> bool {
+        true
+    }
+
+    fn range_passes(&self, counters: &[DeviceCounter]) -> Result<usize, DeviceError> {
+        cupti::pass_count(&self.context, counters)
+    }
+
+    fn count_ranges(&self, counters: &[DeviceCounter], capacity: usize) -> Result<Box<dyn RangeSession>, DeviceError> {
+        Ok(Box::new(cupti::Session::new(&self.context, counters, capacity)?))
+    }
+
     fn address_space(&self) -> usize {
         self.context.identity()
     }
@@ -120,42 +128,52 @@ impl Device for CudaDevice {
 
     unsafe fn free(&self, address: Address) {
         // SAFETY: the caller vouches for the address.
-        self.context.release(|| unsafe { sys::cuMemFree_v2(address) });
+        self.context.release(|cuda| unsafe { (cuda.cuMemFree_v2)(address) });
     }
 
     fn load_module(&self, ptx: &str) -> Result<ModuleHandle, DeviceError> {
         let (ptx, mut module, mut log) = (terminated(ptx)?, ptr::null_mut(), [0u8; 4096]);
-        let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut options = [ERROR_LOG_BUFFER, ERROR_LOG_BUFFER_SIZE_BYTES];
         // The size is passed in place of a pointer.
         let mut values: [*mut c_void; 2] = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len())];
         // SAFETY: the text is terminated, and there is a value for each option.
-        let status = self.context.enter(|| unsafe {
-            sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
+        let status = self.context.enter(|cuda| unsafe {
+            (cuda.cuModuleLoadDataEx)(&mut module, ptx.as_ptr().cast(), 2, options.as_mut_ptr(), values.as_mut_ptr())
         })?;
         match status {
-            CUresult::CUDA_ERROR_INVALID_PTX | CUresult::CUDA_ERROR_INVALID_IMAGE => {
+            Status::INVALID_PTX | Status::INVALID_IMAGE => {
                 Err(DeviceError::InvalidCode(format!("the driver refuses it: {}", text(&log))))
             }
-            CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+            Status::UNSUPPORTED_PTX_VERSION => {
                 Err(DeviceError::Unavailable(format!("the CUDA driver is too old for this PTX: {}", text(&log))))
             }
-            _ => check("cuModuleLoadDataEx", status).map(|()| ModuleHandle(module.expose_provenance())),
+            _ => self
+                .context
+                .driver
+                .check("cuModuleLoadDataEx", status)
+                .map(|()| ModuleHandle(module.expose_provenance())),
         }
     }
 
     unsafe fn kernel(&self, module: ModuleHandle, name: &str) -> Result<KernelHandle, DeviceError> {
         let (symbol, mut function) = (terminated(name)?, ptr::null_mut());
         // SAFETY: the caller vouches for the module.
-        let look_up = || unsafe { sys::cuModuleGetFunction(&mut function, pointer(module.0), symbol.as_ptr()) };
-        match self.context.enter(look_up)? {
-            CUresult::CUDA_ERROR_NOT_FOUND => Err(DeviceError::InvalidCode(format!("it has no kernel named {name:?}"))),
-            status => check("cuModuleGetFunction", status).map(|()| KernelHandle(function.expose_provenance())),
+        let status = self
+            .context
+            .enter(|cuda| unsafe { (cuda.cuModuleGetFunction)(&mut function, pointer(module.0), symbol.as_ptr()) })?;
+        match status {
+            Status::NOT_FOUND => Err(DeviceError::InvalidCode(format!("it has no kernel named {name:?}"))),
+            status => self
+                .context
+                .driver
+                .check("cuModuleGetFunction", status)
+                .map(|()| KernelHandle(function.expose_provenance())),
         }
     }
 
     unsafe fn unload_module(&self, module: ModuleHandle) {
         // SAFETY: the caller vouches for the module.
-        self.context.release(|| unsafe { sys::cuModuleUnload(pointer(module.0)) });
+        self.context.release(|cuda| unsafe { (cuda.cuModuleUnload)(pointer(module.0)) });
     }
 
     fn create_stream(&self, blas: Blas) -> Result<Box<dyn Stream>, DeviceError> {

@@ -54,15 +54,18 @@ impl Machine<'_> {
         addresses: &Row,
         mask: u32,
     ) -> Result<(), LaneFault> {
-        let mut transfer = Transfer { access, addresses, rows: &mut warp.rows, first_thread: warp.first_thread };
+        let (first_thread, mut resolved) = (warp.first_thread, *addresses);
+        if matches!(space, Space::Global | Space::Generic) {
+            self.counters.memory_transactions += sector_count(addresses, mask);
+            self.arguments.resolve(access, &mut resolved, first_thread, mask)?;
+        }
+        let addresses = &resolved;
+        let mut transfer = Transfer { access, addresses, rows: &mut warp.rows, first_thread };
         match space {
             Space::Shared => return transfer.run(&mut self.shared, mask),
             Space::Local => return transfer.run(&mut warp.local, mask),
-            Space::Parameter => {
-                return transfer.run(&mut Parameters(bytemuck::cast_slice(&self.launch.parameters)), mask);
-            }
-            Space::Constant => {}
-            Space::Global | Space::Generic => self.counters.memory_transactions += sector_count(addresses, mask),
+            Space::Parameter => return transfer.run(&mut Parameters(bytemuck::cast_slice(&self.parameters)), mask),
+            Space::Constant | Space::Global | Space::Generic => {}
         }
         let mut remaining = mask;
         while let Some(lane) = Lanes(remaining).next() {

@@ -13,6 +13,13 @@ pub(super) fn awaited(warp: &Warp, collective: &Collective, mask: u32) -> u32 {
 }
 
 pub(super) fn execute(warp: &mut Warp, collective: &Collective, mask: u32) -> Result<(), LaneFault> {
+    if let CollectiveKind::MatrixProduct(product) = &collective.kind {
+        if mask != u32::MAX {
+            return Err((mask.trailing_zeros() as usize, Cause::AbsentLanes { lanes: !mask }));
+        }
+        super::matrix::execute(&mut warp.rows, product);
+        return Ok(());
+    }
     let [a, b, c] = collective.operands.map(|row| &warp.rows[row]);
     let (mut results, mut predicates): (Row, Row) = ([0; WARP_SIZE], [0; WARP_SIZE]);
     for lane in Lanes(mask) {
@@ -48,7 +55,7 @@ pub(super) fn execute(warp: &mut Warp, collective: &Collective, mask: u32) -> Re
             CollectiveKind::Reduce(combine) => {
                 Lanes(members).map(|other| a[other]).reduce(|total, value| combine(total, value, 0)).unwrap_or(0)
             }
-            CollectiveKind::Sync => 0,
+            CollectiveKind::Sync | CollectiveKind::MatrixProduct(_) => 0,
         };
     }
     write_row(&mut warp.rows[collective.result], &results, mask);

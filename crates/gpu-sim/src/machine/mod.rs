@@ -1,16 +1,19 @@
 //! Executes a launch, one block after another.
 
 mod access;
+mod arguments;
 mod collective;
+mod matrix;
 mod variables;
 mod warp;
 
-use gpu_runtime::device::{Address, Counters, MAX_BLOCKS, MAX_THREADS_PER_BLOCK};
+use gpu_runtime::device::{Address, Counters, Extent, MAX_BLOCKS, MAX_THREADS_PER_BLOCK};
 
 use crate::fault::{Cause, Fault};
 use crate::kernel::{Kernel, Preset, Row, WARP_SIZE};
 use crate::memory::Memory;
 pub(crate) use access::generic_window;
+use arguments::Arguments;
 pub(crate) use variables::variable_address;
 use variables::{LocalMemory, SharedMemory};
 use warp::{Groups, Warp};
@@ -24,6 +27,8 @@ pub(crate) struct Launch {
     pub blocks: u32,
     pub threads_per_block: u32,
     pub parameters: Vec<u64>,
+    /// The extents of the leading parameters. Without them, only allocations bound the kernel's accesses.
+    pub extents: Vec<Extent>,
 }
 
 impl Launch {
@@ -38,6 +43,8 @@ impl Launch {
             Some(format!("{threads} threads exceed .maxntid {limit}"))
         } else if let Some(required) = kernel.required_threads.filter(|&required| u64::from(threads) != required) {
             Some(format!("{threads} threads differ from .reqntid {required}"))
+        } else if self.extents.len() > count {
+            Some(format!("{} extents are given for {count} parameters", self.extents.len()))
         } else {
             (count != kernel.parameter_count)
                 .then(|| format!("{count} parameters are given, and it has {}", kernel.parameter_count))
@@ -54,7 +61,10 @@ pub(crate) fn run(
     counters: &mut Counters,
 ) -> Result<(), Fault> {
     let shared = SharedMemory::new(kernel, launch.threads_per_block as usize);
-    let mut machine = Machine { kernel, tables, launch, memory, counters, shared, block: 0, idle: Vec::new() };
+    let arguments = Arguments::new(kernel, launch);
+    let parameters = arguments.parameters(launch);
+    let mut machine =
+        Machine { kernel, tables, launch, arguments, parameters, memory, counters, shared, block: 0, idle: Vec::new() };
     (0..launch.blocks).rev().try_for_each(|block| machine.run_block(block))
 }
 
@@ -62,6 +72,8 @@ struct Machine<'a> {
     kernel: &'a Kernel,
     tables: &'a [Address],
     launch: &'a Launch,
+    arguments: Arguments,
+    parameters: Vec<u64>,
     memory: &'a mut Memory,
     counters: &'a mut Counters,
     shared: SharedMemory,
@@ -74,6 +86,7 @@ impl Machine<'_> {
     fn run_block(&mut self, block: u32) -> Result<(), Fault> {
         self.block = block;
         self.shared.start_block();
+        self.arguments.start_block();
         let mut waiting = Vec::new();
         let mut has_exits = false;
         for first_thread in (0..self.launch.threads_per_block as usize).step_by(WARP_SIZE).rev() {
@@ -87,6 +100,7 @@ impl Machine<'_> {
                 return Err(self.fault(barrier.step, first_thread + barrier.first_lane(), Cause::DivergentBarrier));
             }
             self.shared.pass_barrier();
+            self.arguments.pass_barrier();
             for mut warp in std::mem::take(&mut waiting) {
                 warp.at_barrier.0.clear();
                 warp.ready.add(barrier.step + 1, warp.live);
@@ -145,7 +159,7 @@ impl Machine<'_> {
             Preset::Lane => return std::array::from_fn(|lane| lane as u64),
             Preset::Thread => return std::array::from_fn(|lane| (first_thread + lane) as u64),
             Preset::Constant(value) => value,
-            Preset::Parameter(index) => self.launch.parameters[index],
+            Preset::Parameter(index) => self.parameters[index],
             Preset::TableAddress(index) => self.tables[index],
             Preset::Block => u64::from(self.block),
             Preset::BlockSize => u64::from(self.launch.threads_per_block),

@@ -3,7 +3,9 @@
 use super::scope::{CARRY, Operand, SCRATCH, SINK, Scope};
 use super::{Class, Opcode, Type};
 use crate::alu::{self, Compute, dense, sparse};
-use crate::kernel::{Access, AccessKind, Action, Collective, CollectiveKind, Preset, RowId, Shuffle, Space};
+use crate::kernel::{
+    Access, AccessKind, Action, Collective, CollectiveKind, MatrixProduct, Preset, RowId, Shuffle, Space,
+};
 use crate::machine::generic_window;
 
 pub(super) fn instruction<'a>(scope: &mut Scope<'a, '_>, opcode: &mut Opcode, operands: &[Operand<'a>]) -> Option<()> {
@@ -58,6 +60,9 @@ pub(super) fn instruction<'a>(scope: &mut Scope<'a, '_>, opcode: &mut Opcode, op
             (opcode.name == "bar" || opcode.take("aligned")).then_some(Action::Barrier)?
         }
         ("shfl" | "vote" | "match" | "redux", _) => collective(scope, opcode, operands)?,
+        ("mma", [Operand::Vector(d), Operand::Vector(a), Operand::Vector(b), Operand::Vector(c)]) => {
+            matrix_product(scope, opcode, [d, a, b, c])?
+        }
         ("activemask", [result]) => {
             opcode.require("b32")?;
             Action::ActiveMask(scope.result(result)?)
@@ -243,4 +248,27 @@ fn collective<'a>(scope: &mut Scope<'a, '_>, opcode: &mut Opcode, operands: &[Op
         _ => (scope.result(results)?, SINK),
     };
     Some(Action::Collective(Collective { kind, members, result, predicate_result, operands: rows(scope, inputs)? }))
+}
+
+fn matrix_product<'a>(scope: &mut Scope<'a, '_>, opcode: &mut Opcode, operands: [&[Operand<'a>]; 4]) -> Option<Action> {
+    let mut modifiers = Vec::new();
+    while let Some(modifier) = opcode.take_first() {
+        modifiers.push(modifier);
+    }
+    let ["sync", "aligned", shape, "row", "col", d_type, a_type, b_type, c_type] = modifiers[..] else { return None };
+    let types = match (shape, [d_type, c_type], [a_type, b_type]) {
+        ("m16n8k8", ["f32", "f32"], ["tf32", "tf32"]) => [Type::new(Class::Float, 32); 2],
+        ("m16n8k16", ["f32", "f32"], ["f16", "f16"] | ["bf16", "bf16"])
+        | ("m16n8k32", ["s32", "s32"], ["s8" | "u8", "s8" | "u8"]) => [Type::parse(a_type)?, Type::parse(b_type)?],
+        _ => return None,
+    };
+    let [d, a, b, c] = operands;
+    if operands.map(<[_]>::len) != [4, 4, 2, 4] || !d.iter().all(|result| scope.result(result).is_some()) {
+        return None;
+    }
+    let product =
+        MatrixProduct { types, a: rows(scope, a)?, b: rows(scope, b)?, c: rows(scope, c)?, d: rows(scope, d)? };
+    let (kind, members) =
+        (CollectiveKind::MatrixProduct(product.into()), scope.preset(Preset::Constant(u32::MAX.into())));
+    Some(Action::Collective(Collective { kind, members, result: SINK, predicate_result: SINK, operands: [SINK; 3] }))
 }

@@ -1,6 +1,8 @@
 //! Runs small kernels and GEMMs through the device interface.
 
-use gpu_runtime::device::{Address, Blas, ComputeType, Counters, Device, DeviceError, GemmCall, GemmMatrix, Stream};
+use gpu_runtime::device::{
+    Address, Blas, ComputeType, Counters, Device, DeviceError, Extent, GemmCall, GemmMatrix, Stream,
+};
 use gpu_sim::SimDevice;
 use hlo_ir::ElementType;
 
@@ -245,4 +247,67 @@ fn gemm_is_column_major_and_checks_its_arguments() {
     assert_fails(rig.gemm(GemmCall { c: a, ..call }), "overlaps");
     assert_fails(rig.gemm(GemmCall { batch_count: 2, ..call }), "overlaps");
     assert_fails(rig.gemm(GemmCall { compute_type: ComputeType::F64, ..call }), "not supported");
+}
+
+/// Launches on the first `size_bytes` of a larger allocation, and returns the fault if there is one.
+fn confined_fault(body: &str, [blocks, threads]: [u32; 2], size_bytes: usize, is_written: bool) -> Option<String> {
+    let mut rig = Rig::new();
+    let output = rig.upload(&[0.0; 256]);
+    rig.stream.confine_next_launch(&[Extent { size_bytes, is_written }]);
+    rig.launch(body, blocks, threads, &[output]).err().map(|error| error.to_string())
+}
+
+#[test]
+fn a_kernel_is_kept_within_its_slices() {
+    let store = "st.global.b32 [%rd1], %r0;";
+    assert_eq!(confined_fault(store, [1, 32], 128, true), None);
+    let stray = confined_fault(store, [1, 33], 128, true).unwrap();
+    assert!(
+        stray.ends_with("thread 32: out-of-bounds access at byte 128 of 128 bytes of an argument's memory"),
+        "{stray}"
+    );
+    assert!(confined_fault(store, [1, 32], 128, false).unwrap().ends_with("which the kernel may only read"));
+}
+
+#[test]
+fn races_in_global_memory_are_found() {
+    let race =
+        |body: &str, launch| Some(confined_fault(body, launch, 512, true)?.split_once("race with ")?.1.to_owned());
+    let (own, first) = ("st.global.b32 [%rd1], %r0;", "ld.global.b32 %r1, [%rd0];");
+    let in_block = Some("another thread of the block at byte 0 of an argument".to_owned());
+    assert_eq!(race(own, [2, 32]).unwrap(), "another block at byte 0 of an argument");
+    assert_eq!(race("st.global.b32 [%rd0], %r0;", [1, 2]), in_block);
+    assert_eq!(race(&format!("{own} {first}"), [1, 2]), in_block);
+    assert_eq!(race(&format!("{first} {own}"), [1, 64]), in_block);
+    assert_eq!(confined_fault(&format!("{first} bar.sync 0; {own} bar.sync 0; {first}"), [1, 64], 512, true), None);
+    assert_eq!(confined_fault(first, [2, 64], 512, true), None);
+}
+
+/// The expected places follow the formulas of the PTX manual for `mma.m16n8k16` with `f16`, element by element.
+#[test]
+fn a_matrix_product_has_the_fragments_of_the_manual() {
+    let (a, b) = (|row: u32, k: u32| (row * 3 + k) % 7, |k: u32, column: u32| (k + column * 5) % 11);
+    let mut registers = Vec::new();
+    for (group, member) in (0..32).map(|lane| (lane >> 2, lane % 4)) {
+        let of_a = (0..8).map(|i| {
+            a(group + 8 * u32::from(matches!(i, 2 | 3 | 6 | 7)), member * 2 + (i & 1) + 8 * u32::from(i >= 4))
+        });
+        let of_b = (0..4).map(|i| b(member * 2 + (i & 1) + 8 * u32::from(i >= 2), group));
+        registers.extend(of_a.chain(of_b).chain([0; 4]).map(|value| half::f16::from_f32(value as f32).to_bits()));
+    }
+    let words: Vec<f32> =
+        registers.chunks(2).map(|pair| f32::from_bits(u32::from(pair[0]) | u32::from(pair[1]) << 16)).collect();
+    let body = "mad.wide.u32 %rd3, %r0, 32, %rd0; ld.global.v4.b32 {%r1, %r2, %r3, %r4}, [%rd3];
+        ld.global.v2.b32 {%r5, %r6}, [%rd3+16]; mov.b32 %r7, 0f3F800000;
+        mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%r1, %r2, %r3, %r4}, {%r1, %r2, %r3, %r4}, {%r5, %r6}, {%r7, %r7, %r7, %r7};
+        st.global.v4.b32 [%rd3], {%r1, %r2, %r3, %r4};";
+    let mut rig = Rig::new();
+    let address = rig.upload(&words);
+    rig.launch(body, 1, 32, &[address]).unwrap();
+    for (sums, lane) in rig.download(address, 256).chunks(8).zip(0..) {
+        let sum =
+            |i: u32| (0..16).map(|k| a((lane >> 2) + 8 * (i / 2), k) * b(k, lane % 4 * 2 + i % 2)).sum::<u32>() + 1;
+        assert_eq!(sums[..4], [0, 1, 2, 3].map(|i| (sum(i) as f32).to_bits()), "lane {lane}");
+    }
+    assert!(rig.launch(body, 1, 16, &[address]).unwrap_err().to_string().contains("lanes 0xffff0000 are needed"));
 }

@@ -56,6 +56,7 @@ impl Stream for Spy<Box<dyn Stream>> {
     forward! {
         &mut Self,
         [unsafe] launch(kernel: KernelHandle, blocks: u32, threads: u32, parameters: &[u64]) -> Outcome;
+        [] confine_next_launch(extents: &[Extent]) -> ();
         [unsafe] gemm(call: &GemmCall) -> Outcome;
         [unsafe] copy(from: Address, to: Address, size_bytes: usize) -> Outcome;
         [unsafe] memset(to: Address, byte: u8, size_bytes: usize) -> Outcome;
