@@ -9,7 +9,7 @@ use helio::{
 use crate::ops::{ULPS, files};
 use crate::support::{PRESETS, difference, fractions, interpreted, numbers, parse, run};
 
-fn options(preset: OptPreset) -> CompileOptions {
+pub(crate) fn options(preset: OptPreset) -> CompileOptions {
     CompileOptions::new(preset).with_platform(Platform::Gpu)
 }
 
@@ -31,7 +31,7 @@ pub(crate) fn simulated(text: &str, options: &CompileOptions) -> Box<dyn Executa
 }
 
 /// The thunks and the PTX.
-fn dump(text: &str, options: CompileOptions) -> String {
+pub(crate) fn dump(text: &str, options: CompileOptions) -> String {
     let folder = tempfile::tempdir().unwrap();
     serialized(text, &options.with_dump_dir(folder.path()));
     let paths = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());

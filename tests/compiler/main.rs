@@ -13,6 +13,7 @@ mod embedding;
 mod expander_regressions;
 mod generator;
 mod gpu;
+mod gpu_kernels;
 mod intrinsics;
 mod large_modules;
 mod machine_code;

@@ -64,7 +64,7 @@ pub(crate) fn outline(module: Module, options: &CompileOptions) -> Result<(Modul
     };
     let instructions = || module.computations().iter().flat_map(Computation::instructions);
     if let Some(reserved) =
-        instructions().find(|instruction| matches!(&instruction.op, Op::CustomCall(call) if call.target == STAND_IN))
+        instructions().find(|instruction| matches!(&instruction.op, Op::CustomCall(call) if [STAND_IN, hlo_passes::attention_call::TARGET].contains(&&*call.target)))
     {
         return Err(CompileError::unsupported(reserved));
     }

@@ -30,6 +30,16 @@ pub(crate) enum Call {
     Fill(u8),
 }
 
+impl Call {
+    pub(crate) fn with_scalar(&self, scalar: u64) -> Self {
+        let mut call = self.clone();
+        if let Self::Kernel { scalars, .. } = &mut call {
+            scalars.push(scalar);
+        }
+        call
+    }
+}
+
 pub(crate) struct Kernels {
     arithmetic: Arithmetic,
     /// Each formula with the alignment of its arguments.

@@ -15,8 +15,12 @@ pub struct Capabilities {
     pub panel_columns: Option<usize>,
     /// Whether a large convolution with a 3 by 3 window has a faster method if its features are innermost.
     pub has_winograd: bool,
-    /// Whether attention is computed in blocks that fit in the cache. Otherwise all its scores are stored at once.
-    pub blocks_attention: bool,
+    /// An attention with fewer scores than this stores them all at once. A larger one may be computed in blocks.
+    pub min_blocked_scores: usize,
+    /// The scores of one such block. They should stay in the last-level cache, and still give every thread work.
+    pub block_scores: usize,
+    /// Whether the backend has a kernel for the [call](crate::attention_call) that is a whole attention of 16-bit floats.
+    pub has_attention_kernel: bool,
     /// Whether the GEMM can offset an operand by start indices that are known only at run time. Otherwise a
     /// `dynamic-slice` is copied before it is multiplied.
     pub gemm_reads_dynamic_slices: bool,
@@ -39,7 +43,9 @@ impl Default for Capabilities {
             gemm_widens_bytes: true,
             panel_columns: Some(16),
             has_winograd: true,
-            blocks_attention: true,
+            min_blocked_scores: 0,
+            block_scores: 1 << 21,
+            has_attention_kernel: false,
             gemm_reads_dynamic_slices: true,
             vectorizes_thin_products: true,
             vectorizes_nested_reductions: true,

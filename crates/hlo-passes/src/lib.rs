@@ -22,6 +22,7 @@ mod summary;
 use expand::{collectives, combiners, complex, composite, layouts, rng, sequential};
 use hlo_ir::{Computation, Instruction, Module, Precision, PrecisionConfig};
 
+pub use attention::call as attention_call;
 pub use capabilities::Capabilities;
 pub use error::PassError;
 pub use prune::run as prune;

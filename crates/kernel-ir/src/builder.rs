@@ -4,7 +4,9 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 
-use crate::{Access, Bound, Cast, Coordinate, Function, Inst, Memory, Pointer, Scalar, Type, Value, ValueId};
+use crate::{
+    Access, Bound, Cast, Coordinate, Function, Inst, MatrixType, Memory, Pointer, Scalar, Type, Value, ValueId,
+};
 
 /// What the arithmetic of a kernel may assume.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -100,6 +102,20 @@ impl Builder {
             Scalar::I64 => word(value) | (word(value >> 32) << 32),
             _ => word(value),
         }
+    }
+
+    /// See [`Inst::MatrixProduct`].
+    pub fn matrix_product<'b>(
+        &'b self,
+        types: [MatrixType; 2],
+        rows: [Value<'b>; 4],
+        columns: [Value<'b>; 2],
+        sums: [Value<'b>; 4],
+    ) -> [Value<'b>; 4] {
+        let all = [&rows[..], &columns, &sums].concat();
+        let operands = Box::new(std::array::from_fn(|at| all[at].id));
+        let result = self.append(Inst::MatrixProduct(types, operands), Type { lanes: 4, ..sums[0].ty });
+        [0, 1, 2, 3].map(|lane| result.shuffle([lane]))
     }
 
     pub fn barrier(&self) {

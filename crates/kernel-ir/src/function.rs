@@ -153,6 +153,17 @@ pub enum Coordinate {
     Thread,
 }
 
+/// A type that a GPU's tensor cores multiply. The integers are summed in `I32`, and the others in `F32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum MatrixType {
+    F16,
+    BF16,
+    /// An `f32` of which the lowest 13 bits are ignored.
+    TF32,
+    S8,
+    U8,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Memory {
     Argument(usize),
@@ -203,6 +214,10 @@ pub enum Inst {
     /// A butterfly shuffle: the `I32` held by the thread of this warp whose number is this thread's XOR the given bits.
     /// Every thread of the warp must execute the instruction.
     Exchange(ValueId, u32),
+    /// PTX's `mma`: a warp adds to 16 by 8 sums the product of 16 rows and 8 columns, which are each 32 bytes deep. The
+    /// operands are this thread's four `I32` of the rows, its two of the columns, and its four sums. The result has the
+    /// new sums in four lanes. Every thread of the warp must execute the instruction.
+    MatrixProduct([MatrixType; 2], Box<[ValueId; 10]>),
     /// Waits for every thread of the block.
     Barrier,
     Load(Access),

@@ -28,6 +28,7 @@ impl Inst {
             | Self::If(x) => vec![x],
             Self::Binary(_, x, y) | Self::Compare(_, x, y) | Self::Merge { taken: x, skipped: y } => vec![x, y],
             Self::Shuffle(operands, _) => operands.iter_mut().collect(),
+            Self::MatrixProduct(_, operands) => operands.iter_mut().collect(),
             Self::Fma(operands) | Self::Select(operands) => operands.iter_mut().collect(),
             Self::Load(Access { index, mask, .. }) | Self::Prefetch(Access { index, mask, .. }) => {
                 [index].into_iter().chain(mask).collect()

@@ -9,7 +9,7 @@ use inkwell::passes::PassBuilderOptions;
 use inkwell::targets::FileType;
 use inkwell::types::BasicMetadataTypeEnum;
 use inkwell::values::BasicValueEnum;
-use kernel_ir::{Coordinate, Function, Memory};
+use kernel_ir::{Coordinate, Function, MatrixType, Memory, Type, ValueId};
 
 use crate::translate::{Built, Translator};
 use crate::{CodegenError, CodegenLevel, Machine, failed_to, prepare};
@@ -104,6 +104,36 @@ impl<'c> Translator<'c, '_> {
             [u32::MAX, bits, 31].map(|number| self.context.i32_type().const_int(number.into(), false).into());
         let arguments = [whole_warp, word.into(), bits, last_lane];
         Ok(self.call_intrinsic("llvm.nvvm.shfl.sync.bfly.i32", &[], &arguments)?.try_as_basic_value().unwrap_basic())
+    }
+
+    pub(crate) fn matrix_product(&self, types: [MatrixType; 2], operands: &[ValueId; 10], ty: Type) -> Built<'c> {
+        use MatrixType::*;
+        let form = match types {
+            // This form is named after its sums.
+            [F16, F16] => "m16n8k16.row.col.f32.f32",
+            [BF16, BF16] => "m16n8k16.row.col.bf16",
+            [TF32, TF32] => "m16n8k8.row.col.tf32",
+            [S8, S8] => "m16n8k32.row.col.s8",
+            [S8, U8] => "m16n8k32.row.col.s8.u8",
+            [U8, S8] => "m16n8k32.row.col.u8.s8",
+            [U8, U8] => "m16n8k32.row.col.u8",
+            _ => unreachable!("tensor cores do not multiply {types:?}"),
+        };
+        let mut arguments = operands.map(|operand| self.value(operand));
+        for word in arguments[..6].iter_mut().filter(|_| types[0] == F16) {
+            *word = self.builder.build_bit_cast(*word, self.context.f16_type().vec_type(2), "")?;
+        }
+        let call = self.call_intrinsic(&format!("llvm.nvvm.mma.{form}"), &[], &arguments.map(Into::into))?;
+        let sums = call.try_as_basic_value().unwrap_basic().into_struct_value();
+        let mut vector = self.llvm_type(ty).into_vector_type().get_poison();
+        for lane in 0..ty.lanes {
+            let (sum, place) = (
+                self.builder.build_extract_value(sums, lane, "")?,
+                self.context.i32_type().const_int(lane.into(), false),
+            );
+            vector = self.builder.build_insert_element(vector, sum, place, "")?;
+        }
+        Ok(vector.into())
     }
 
     pub(crate) fn barrier(&self) -> Result<(), BuilderError> {

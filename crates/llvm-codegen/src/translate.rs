@@ -131,6 +131,7 @@ impl<'c, 'm> Translator<'c, 'm> {
                 Inst::Bound(bound) => value = Some(bounds[*bound as usize]),
                 Inst::Coordinate(coordinate) => value = Some(self.coordinate(*coordinate)?),
                 Inst::Exchange(word, bits) => value = Some(self.exchange(self.value(*word), *bits)?),
+                Inst::MatrixProduct(types, operands) => value = Some(self.matrix_product(*types, operands, *ty)?),
                 Inst::Barrier => self.barrier()?,
                 Inst::Loop => {
                     let first = self.new_block();

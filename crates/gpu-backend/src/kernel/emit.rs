@@ -34,6 +34,8 @@ pub(super) struct Emitter<'b, 'f> {
     pub(super) segment: Option<Variable>,
     /// The variables along which a thread takes several elements at once.
     pub(super) vectorized: VariableSet,
+    /// False in a thread that only repeats the last position, so that it reaches every barrier.
+    pub(super) is_inside: Option<Value<'b>>,
 }
 
 impl<'b, 'f> Emitter<'b, 'f> {
@@ -56,6 +58,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
             team: None,
             segment: None,
             vectorized: VariableSet::default(),
+            is_inside: None,
         }
     }
 
@@ -169,15 +172,21 @@ impl<'b, 'f> Emitter<'b, 'f> {
         if !index.is_within(extent) {
             offset = offset.compare(Predicate::LtUnsigned, extent).select(offset, 0);
         }
-        Element::from_stored(
-            element_type,
-            self.builder.load(
-                Type { lanes, ..stored(element_type) },
-                argument(self.first_argument + number),
-                offset,
-                None,
-            ),
-        )
+        let ty = Type { lanes, ..stored(element_type) };
+        let load = || self.builder.load(ty, argument(self.first_argument + number), offset, None);
+        // A thread that repeats a position must not read what that position's own thread overwrites.
+        let loaded = match self.is_inside.filter(|_| self.may_be_overwritten(index)) {
+            Some(is_inside) => {
+                self.builder.replace_when(is_inside, self.builder.constant(ty.scalar, 0).splat(lanes), load)
+            }
+            None => load(),
+        };
+        Element::from_stored(element_type, loaded)
+    }
+
+    /// Whether an operand that is read at `index` could share its memory with a result.
+    pub(super) fn may_be_overwritten(&self, index: &Index) -> bool {
+        self.formula.stores.iter().any(|store| store.index == *index)
     }
 
     pub(super) fn store(&self, store: &Store, element: Element<'b>) {
@@ -187,6 +196,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
 
     /// Emits the results, once every variable has a value. One that lacks a variable is written where that is zero.
     pub(super) fn store_results(&mut self, is_inside: Option<Value<'b>>) {
+        self.is_inside = is_inside;
         self.hoist(&self.formula.roots());
         for alike in self.formula.stores.chunk_by(|a, b| a.index.variables() == b.index.variables()) {
             let lacking = self.active.iter().filter(|active| !alike[0].index.variables().contains(active.variable));

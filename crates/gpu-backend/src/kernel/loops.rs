@@ -2,6 +2,7 @@
 
 use hlo_indexing::{Variable, VariableSet};
 use kernel_ir::Value;
+use kernel_ir::formula::{Expression, NodeId};
 
 use super::emit::Emitter;
 use super::plan::{LANES, ThreadPlan, is_worth_sharing, places};
@@ -48,6 +49,14 @@ impl<'b, 'f> Emitter<'b, 'f> {
     }
 
     fn result_loops(&mut self, variables: &[Variable], is_inside: Option<Value<'b>>) {
+        if let (Some(is_inside), None) = (is_inside, self.team) {
+            // No barrier follows, so a thread past the end has nothing left to do.
+            return self.builder.when(is_inside, || self.result_loops(variables, None));
+        }
+        self.is_inside = is_inside;
+        // All members of a team read a row's own element, so they do that before the barrier that precedes its store.
+        let is_overwritten = |id: &NodeId| matches!(&self.formula[*id].expression, Expression::Load { index, .. } if self.may_be_overwritten(index));
+        self.hoist(&(0..self.formula.nodes.len() as u32).map(NodeId).filter(is_overwritten).collect::<Vec<_>>());
         self.hoist(&self.formula.roots());
         if variables.is_empty() && self.team.is_none() {
             return self.store_results(is_inside);

@@ -1,12 +1,16 @@
 //! Writes the code of one thread of each kind of kernel.
 
+pub(crate) mod attention;
 mod emit;
+mod fragments;
 mod loops;
+pub(crate) mod merge;
 pub(crate) mod plan;
 pub(crate) mod product;
 mod reduce;
 pub(crate) mod scatter;
 pub(crate) mod sort;
+pub(crate) mod tensor_product;
 mod transpose;
 
 use hlo_indexing::Variable;

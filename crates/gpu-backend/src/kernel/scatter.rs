@@ -1,12 +1,13 @@
 //! Scatters. One thread applies all updates of an element, in their order, so no atomics are needed.
 //!
 //! A few updates that may collide are a loop in every thread. Many are first sorted by where they go, and each run of
-//! equal targets then belongs to the threads at its start.
+//! equal targets then belongs to the threads at its start. A long run would keep those threads busy while the others
+//! are idle, so the sorted updates are cut into *chunks*, and those that lie within one run are totalled beforehand.
 
 use hlo_indexing::Variable;
 use hlo_ir::ElementType;
 use kernel_ir::formula::{Accumulation, Formula, Store, symbols};
-use kernel_ir::{Binary, Builder, Cast, Element, Value};
+use kernel_ir::{Binary, Builder, Cast, Element, Type, Value};
 
 use super::emit::Emitter;
 use super::{
@@ -15,6 +16,8 @@ use super::{
 };
 
 const MAX_UNSORTED_UPDATES: i64 = 16;
+/// One thread gets through fewer updates in about the time of the launch that chunks add.
+const MIN_CHUNKED_UPDATES: i64 = 1024;
 
 fn accumulation(formula: &Formula) -> &Accumulation {
     formula.accumulation.as_ref().expect("it is a scatter")
@@ -49,27 +52,89 @@ pub(crate) fn emit_targets(builder: &Builder, formula: &Formula, target_type: El
     geometry
 }
 
-/// Takes the sorted targets and the `s32` numbers of their updates, and then the formula's arguments.
-pub(crate) fn emit_sorted(builder: &Builder, formula: &Formula, target_type: ElementType) -> Geometry {
+/// How many sorted updates make a chunk, if the scatter has enough of them and its combiner lets them be regrouped. A run
+/// of `n` updates then takes about `2 * chunk + n / chunk` steps.
+pub(crate) fn chunk_length(formula: &Formula, may_round_differently: bool) -> Option<i64> {
+    let updates = count(&split(formula).0);
+    let suits = updates >= MIN_CHUNKED_UPDATES && accumulation(formula).combiner.is_associative(may_round_differently);
+    suits.then(|| power_of_two_from((updates / 2).isqrt()))
+}
+
+/// The elements of each array of totals.
+pub(crate) fn chunk_totals(formula: &Formula, chunk: i64) -> i64 {
+    let (colliding, free) = split(formula);
+    count(&colliding) / chunk * count(&free)
+}
+
+/// The target of the update at a place in the sorted order.
+fn target_at(target_type: ElementType, rank: Value<'_>) -> Value<'_> {
+    rank.builder().load(stored(target_type), argument(0), rank, None)
+}
+
+/// The number of the update at a place in the sorted order.
+fn update_at(rank: Value<'_>) -> Value<'_> {
+    rank.builder().load(stored(ElementType::S32), argument(1), rank, None).cast(Cast::Unsigned, rank.scalar())
+}
+
+/// Totals each chunk that has a single target. It takes the sorted targets, the `s32` numbers of their updates and what
+/// the formula reads, and writes an array of totals for each store.
+pub(crate) fn emit_chunks(builder: &Builder, formula: &Formula, target_type: ElementType, chunk: i64) -> Geometry {
     let (mut emitter, (colliding, free)) = (Emitter::new(builder, formula, &[]), split(formula));
-    let updates = count(&colliding);
     emitter.first_argument = 2;
-    let (position, is_inside, geometry) = emitter.one_thread_each(count(&formula.variables), 2 + formula.extents.len());
-    let position = digits(position, &[updates, count(&free)]);
-    let target_at = |rank| builder.load(stored(target_type), argument(0), rank, None);
-    let (first, target) = (position[0], target_at(position[0]));
-    let starts_run = (first.eq(0) | target_at((first - 1).binary(Binary::Max, 0)).ne(target)) & target.ne(-1);
-    only_if(builder, both(is_inside, Some(starts_run)), || {
+    let (place, is_inside, geometry) = emitter.one_thread_each(chunk_totals(formula, chunk), 2 + formula.extents.len());
+    let position = digits(place, &[count(&colliding) / chunk, count(&free)]);
+    let (first, target) = (position[0] * chunk, target_at(target_type, position[0] * chunk));
+    let has_one_target = target_at(target_type, first + (chunk - 1)).eq(target) & target.ne(-1);
+    only_if(builder, both(is_inside, Some(has_one_target)), || {
         emitter.at(&free, position[1], 1, |this| {
-            let update_at = |rank| {
-                builder.load(stored(ElementType::S32), argument(1), rank, None).cast(Cast::Unsigned, first.scalar())
-            };
+            let leading = this.at(&colliding, update_at(first), 1, Emitter::new_values);
+            let totals = this.repeat([first + 1, first + chunk], leading, |this, rank, totals| {
+                let new = this.at(&colliding, update_at(rank), 1, Emitter::new_values);
+                this.combined(&totals, &new)
+            });
+            for (store, total) in formula.stores.iter().zip(totals) {
+                builder.store(total, argument(2 + store.argument), place, None);
+            }
+        })
+    });
+    geometry
+}
+
+/// Takes the sorted targets, the `s32` numbers of their updates, the totals of any chunks, and the formula's arguments.
+pub(crate) fn emit_sorted<'b>(
+    builder: &'b Builder,
+    formula: &Formula,
+    target_type: ElementType,
+    chunk: Option<i64>,
+) -> Geometry {
+    let (mut emitter, (colliding, free)) = (Emitter::new(builder, formula, &[]), split(formula));
+    let (updates, first_argument) = (count(&colliding), 2 + chunk.map_or(0, |_| formula.stores.len()));
+    emitter.first_argument = first_argument;
+    let (position, is_inside, geometry) =
+        emitter.one_thread_each(count(&formula.variables), first_argument + formula.extents.len());
+    let position = digits(position, &[updates, count(&free)]);
+    let (first, target) = (position[0], target_at(target_type, position[0]));
+    let follows_another = target_at(target_type, (first - 1).binary(Binary::Max, 0)).ne(target);
+    let is_in_run =
+        |rank: Value<'b>| rank.lt(updates) & target_at(target_type, rank.binary(Binary::Min, updates - 1)).eq(target);
+    only_if(builder, both(is_inside, Some((first.eq(0) | follows_another) & target.ne(-1))), || {
+        emitter.at(&free, position[1], 1, |this| {
             let old = this.at(&colliding, update_at(first), 1, Emitter::old_values);
             let mut totals = builder.begin_loop(&[old, vec![first]].concat());
             let rank = totals.pop().expect("the counter is there");
-            let totals = this.at(&colliding, update_at(rank), 1, |this| this.updated(&totals));
-            let continues = (rank + 1).lt(updates) & target_at((rank + 1).binary(Binary::Min, updates - 1)).eq(target);
-            builder.repeat_while(continues, &[&totals[..], &[rank + 1]].concat());
+            let (mut new, mut next) = (this.at(&colliding, update_at(rank), 1, Emitter::new_values), rank + 1);
+            if let Some(chunk) = chunk {
+                let has_total = (rank & (chunk - 1)).eq(0) & is_in_run(rank + (chunk - 1));
+                let place = rank.binary(Binary::DivideUnsigned, chunk) * count(&free) + position[1];
+                for (value, number) in new.iter_mut().zip(2..) {
+                    let ty = Type { scalar: value.scalar(), lanes: 1 };
+                    *value =
+                        builder.replace_when(has_total, *value, || builder.load(ty, argument(number), place, None));
+                }
+                next = has_total.select(rank + chunk, next);
+            }
+            let totals = this.combined(&totals, &new);
+            builder.repeat_while(is_in_run(next), &[&totals[..], &[next]].concat());
             this.at(&colliding, update_at(first), 1, |this| this.write(&totals));
         })
     });
@@ -84,9 +149,8 @@ impl<'b> Emitter<'b, '_> {
             this.spread(&colliding, None, Vec::new(), &mut |this, _, nothing| {
                 this.hoist(&this.formula.roots());
                 only_if(this.builder, both(is_inside, Some(this.values.get(guard).register())), || {
-                    let old = this.old_values();
-                    let new = this.updated(&old);
-                    this.write(&new);
+                    let (old, new) = (this.old_values(), this.new_values());
+                    this.write(&this.combined(&old, &new));
                 });
                 nothing
             })
@@ -113,11 +177,16 @@ impl<'b> Emitter<'b, '_> {
         self.formula.stores.iter().map(load).collect()
     }
 
-    fn updated(&mut self, old: &[Value<'b>]) -> Vec<Value<'b>> {
-        let stores = &self.formula.stores;
-        self.hoist(&stores.iter().map(|store| store.value).collect::<Vec<_>>());
-        let old = stores.iter().zip(old).map(|(store, &bits)| self.element(store, bits));
-        let arguments: Vec<_> = old.chain(stores.iter().map(|store| self.values.get(store.value))).collect();
+    /// The values of the current update, as they would be in memory.
+    fn new_values(&mut self) -> Vec<Value<'b>> {
+        let values: Vec<_> = self.formula.stores.iter().map(|store| store.value).collect();
+        self.hoist(&values);
+        values.into_iter().map(|value| self.values.get(value).stored()).collect()
+    }
+
+    fn combined(&self, old: &[Value<'b>], new: &[Value<'b>]) -> Vec<Value<'b>> {
+        let both = self.formula.stores.iter().cycle().zip(old.iter().chain(new));
+        let arguments: Vec<_> = both.map(|(store, &bits)| self.element(store, bits)).collect();
         accumulation(self.formula).combiner.emit(self.builder, &arguments).into_iter().map(Element::stored).collect()
     }
 

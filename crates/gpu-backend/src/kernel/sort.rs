@@ -1,11 +1,11 @@
-//! The kernels of a bitonic sort, which moves keys together with their `s32` positions.
+//! Sorts tiles in shared memory with a bitonic network, which moves keys together with their `s32` positions.
 //!
 //! Ties go to the lower position, so the sort is stable, and whatever a comparator answers the result is a permutation.
-//! Every comparison puts the earlier element at the lower place, so the places past the end of a row are left alone.
+//! A place without an element comes after all others.
 
 use hlo_ir::{Direction, ElementType, Op, Order};
 use kernel_ir::formula::ScalarFunction;
-use kernel_ir::{Bound, Builder, Cast, Element, Pointer, Scalar, Value};
+use kernel_ir::{Builder, Cast, Element, Pointer, Scalar, Value};
 
 use super::{
     BLOCK_THREADS, Geometry, WARP_THREADS, argument, coordinates, digits, div_ceil, index_type, power_of_two_from,
@@ -17,7 +17,7 @@ const MAX_TILE: i64 = 1024;
 const MIN_BLOCK_ELEMENTS: i64 = 2 * WARP_THREADS;
 const SHARED_BYTES: i64 = 32 << 10;
 /// The position of a place past the end of a row.
-const NO_POSITION: i64 = -1;
+pub(super) const NO_POSITION: i64 = -1;
 
 pub(crate) enum Ordering {
     /// The total order of the one key.
@@ -40,14 +40,20 @@ pub(crate) struct TilePass {
     /// How far apart the elements of a row are in what it reads, which has the shape `[_, length, inner]`.
     pub(crate) inner: i64,
     pub(crate) reads_positions: bool,
-    /// Whether each tile is already bitonic, so that only the last merge is left.
-    pub(crate) only_merges: bool,
     /// How many of the first elements of each tile are written.
     pub(crate) kept: i64,
 }
 
+/// What is already in order within a tile.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Runs {
+    Single,
+    /// The elements rise and then fall, so that only the last merge is left.
+    Bitonic,
+}
+
 /// The keys of an element as they are in memory, followed by its position.
-type Record<'b> = Vec<Value<'b>>;
+pub(super) type Record<'b> = Vec<Value<'b>>;
 
 impl Network {
     pub(crate) fn field_types(&self) -> impl Iterator<Item = ElementType> {
@@ -87,23 +93,43 @@ impl Network {
         }
     }
 
-    fn load<'b>(&self, builder: &'b Builder, fields: &[Pointer], place: Value<'b>) -> Record<'b> {
+    pub(super) fn load<'b>(&self, builder: &'b Builder, fields: &[Pointer], place: Value<'b>) -> Record<'b> {
         self.field_types().zip(fields).map(|(field, &base)| builder.load(stored(field), base, place, None)).collect()
     }
 
-    fn put_in_order<'b>(&self, builder: &'b Builder, fields: &[Pointer], places: [Value<'b>; 2]) {
-        let [low, high] = places.map(|place| self.load(builder, fields, place));
-        let (goes_first, stays_last) = (self.is_less(builder, &high, &low), self.is_less(builder, &low, &high));
-        let (low_position, high_position) = (low[low.len() - 1], high[high.len() - 1]);
-        let is_misplaced = (goes_first ^ stays_last).select(goes_first, high_position.lt(low_position));
-        builder.when(is_misplaced & high_position.ne(NO_POSITION), || {
-            store(builder, fields, places[0], &high);
-            store(builder, fields, places[1], &low);
+    /// Whether `high` belongs before `low`.
+    pub(super) fn is_misplaced<'b>(&self, builder: &'b Builder, low: &Record<'b>, high: &Record<'b>) -> Value<'b> {
+        let (goes_first, stays_last) = (self.is_less(builder, high, low), self.is_less(builder, low, high));
+        (goes_first ^ stays_last).select(goes_first, high[high.len() - 1].lt(low[low.len() - 1]))
+    }
+
+    pub(super) fn shared_fields(&self, builder: &Builder, places: i64) -> Vec<Pointer> {
+        self.field_types().map(|field| builder.local(places as usize * field.size_bytes())).collect()
+    }
+
+    /// Sorts each `tile` places of shared memory, between barriers. A thread has one pair of places in each step.
+    pub(super) fn sort_shared(&self, shared: &[Pointer], thread: Value<'_>, tile: i64, runs: Runs) {
+        let builder = thread.builder();
+        builder.barrier();
+        // Runs of length `run` merge by comparing mirror images, and then elements ever closer together.
+        let first_run = thread.like(if runs == Runs::Bitonic { tile / 2 } else { 1 });
+        let [run, distance] = builder.begin_loop(&[first_run; 2])[..] else { unreachable!("there are two") };
+        let partner_bits =
+            if runs == Runs::Bitonic { distance } else { distance.eq(run).select(distance * 2 - 1, distance) };
+        let places = pair(thread, distance, partner_bits);
+        let [low, high] = places.map(|place| self.load(builder, shared, place));
+        let [has_low, has_high] = [&low, &high].map(|record| record[record.len() - 1].ne(NO_POSITION));
+        builder.when((self.is_misplaced(builder, &low, &high) | !has_low) & has_high, || {
+            store(builder, shared, places[0], &high);
+            store(builder, shared, places[1], &low);
         });
+        builder.barrier();
+        let next_run = distance.eq(1).select(run * 2, run);
+        builder.repeat_while(next_run.lt(tile), &[next_run, distance.eq(1).select(next_run, distance >> 1)]);
     }
 
     pub(crate) fn emit_tiles(&self, builder: &Builder, pass: TilePass) -> Geometry {
-        let TilePass { length, inner, reads_positions, only_merges, kept } = pass;
+        let TilePass { length, inner, reads_positions, kept } = pass;
         let (tile, field_count) = (self.tile(length), self.key_types.len() + 1);
         let (tiles_per_row, read_count) = (div_ceil(length, tile), self.key_types.len() + usize::from(reads_positions));
         let places = self.rows * tiles_per_row * tile;
@@ -111,8 +137,7 @@ impl Network {
         let threads =
             power_of_two_from(places).min(2 * BLOCK_THREADS).min(self.max_tile()).max(tile).max(MIN_BLOCK_ELEMENTS) / 2;
         let [block, thread] = coordinates(builder, index_type(places));
-        let shared: Vec<_> =
-            self.field_types().map(|field| builder.local(2 * threads as usize * field.size_bytes())).collect();
+        let shared = self.shared_fields(builder, 2 * threads);
         let (sources, results): (Vec<_>, Vec<_>) =
             ((0..read_count).map(argument).collect(), (read_count..read_count + field_count).map(argument).collect());
         // The row of a place in shared memory, its tile in the row, its place in the tile, and whether it is real.
@@ -133,16 +158,7 @@ impl Network {
             record[field_count - 1] = is_real.select(record[field_count - 1], NO_POSITION);
             store(builder, &shared, slot, &record);
         }
-        builder.barrier();
-
-        // Runs of length `run` merge by comparing mirror images, and then elements ever closer together.
-        let first_run = thread.like(if only_merges { tile / 2 } else { 1 });
-        let [run, distance] = builder.begin_loop(&[first_run; 2])[..] else { unreachable!("there are two") };
-        let partner_bits = if only_merges { distance } else { distance.eq(run).select(distance * 2 - 1, distance) };
-        self.put_in_order(builder, &shared, pair(thread, distance, partner_bits));
-        builder.barrier();
-        let next_run = distance.eq(1).select(run * 2, run);
-        builder.repeat_while(next_run.lt(tile), &[next_run, distance.eq(1).select(next_run, distance >> 1)]);
+        self.sort_shared(&shared, thread, tile, Runs::Single);
 
         for slot in [thread, thread + threads] {
             let (row, part, offset, is_real) = locate(slot);
@@ -153,25 +169,6 @@ impl Network {
         }
         Geometry::new(div_ceil(places, 2 * threads), threads, read_count + field_count)
     }
-
-    /// One step between elements that are further apart than a tile, in place. Its scalars are those of [`pair`].
-    pub(crate) fn emit_step(&self, builder: &Builder, length: i64) -> Geometry {
-        let (pairs_per_row, fields) =
-            (power_of_two_from(length) / 2, (0..=self.key_types.len()).map(argument).collect::<Vec<_>>());
-        let scalar = index_type(2 * self.rows * pairs_per_row);
-        let [block, thread] = coordinates(builder, scalar);
-        let [distance, partner_bits] =
-            [Bound::Begin, Bound::End].map(|bound| builder.bound(bound).cast(Cast::Unsigned, scalar));
-        let position = digits(block * BLOCK_THREADS + thread, &[self.rows, pairs_per_row]);
-        let places = pair(position[1], distance, partner_bits);
-        builder.when(position[0].lt(self.rows) & places[1].lt(length), || {
-            self.put_in_order(builder, &fields, places.map(|place| position[0] * length + place));
-        });
-        Geometry {
-            scalar_count: 2,
-            ..Geometry::new(div_ceil(self.rows * pairs_per_row, BLOCK_THREADS), BLOCK_THREADS, fields.len())
-        }
-    }
 }
 
 /// The places of the pair `number`: the lower has a zero at the bit `distance`, and the higher differs in `partner_bits`.
@@ -180,6 +177,6 @@ fn pair<'b>(number: Value<'b>, distance: Value<'b>, partner_bits: Value<'b>) -> 
     [low, low ^ partner_bits]
 }
 
-fn store<'b>(builder: &'b Builder, fields: &[Pointer], place: Value<'b>, record: &Record<'b>) {
+pub(super) fn store<'b>(builder: &'b Builder, fields: &[Pointer], place: Value<'b>, record: &Record<'b>) {
     fields.iter().zip(record).for_each(|(&base, &value)| builder.store(value, base, place, None));
 }

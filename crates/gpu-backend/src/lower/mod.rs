@@ -1,5 +1,6 @@
 //! What each instruction becomes on a GPU: launches of generated kernels, cuBLAS calls, or calls on the host.
 
+mod attention;
 mod collective;
 mod formulas;
 mod product;
@@ -45,10 +46,13 @@ impl Backend for Lowerer<'_> {
         Capabilities {
             splits_long_reductions: true,
             gemm_sums_any_integer: true,
-            gemm_widens_bytes: false,
+            gemm_widens_bytes: true,
             panel_columns: None,
             has_winograd: false,
-            blocks_attention: false,
+            // Blocks take more launches, so they are for scores that would not fit in a large GPU's L2 cache anyway.
+            min_blocked_scores: 1 << 25,
+            block_scores: 1 << 23,
+            has_attention_kernel: true,
             gemm_reads_dynamic_slices: false,
             vectorizes_thin_products: false,
             vectorizes_nested_reductions: false,
@@ -70,6 +74,9 @@ impl Backend for Lowerer<'_> {
                     }))
                 });
                 return Ok(());
+            }
+            Op::CustomCall(call) if call.target == hlo_passes::attention_call::TARGET => {
+                return self.attention(site, call);
             }
             Op::Fft { .. } => Callee::HostProgram(self.host.program_for(site.instruction, site.computation)?),
             Op::CustomCall(call) => match self.host.program_of(call)? {

@@ -1,18 +1,23 @@
 //! Float dots go to cuBLAS. So does a convolution that is a plain matrix product; the others, and integer dots, get a
-//! tiled kernel.
+//! tiled kernel. Quantized weights are read as they are stored, except by a large product with `f32`.
 
 use backend::CompileError;
 use backend::lower::{Factor, Part, Product, Site};
 use buffer_plan::Write;
 use gpu_runtime::program::{Gemm, GpuOp, Matrices, ThunkKind};
 use hlo_ir::{ComputationId, ElementType, Op, Precision, PrecisionConfig};
+use kernel_ir::MatrixType;
 use runtime_core::Axis;
 
 use super::{Launch, Lowerer, Work, formulas, push_launches, scratch, whole};
 use crate::kernel::product::Tiled;
+use crate::kernel::tensor_product::matrix_types;
 
 /// cuBLAS takes sizes and leading strides as `int`.
 const MAX_CUBLAS_SIZE: usize = i32::MAX as usize;
+
+/// With no more rows than this, a product with quantized weights is bound by reading them, which plain sums do best.
+const MAX_THIN_ROWS: usize = 4;
 
 /// The size and the stride of each axis of an operand's batch, rows and columns.
 type Walks = [Vec<(usize, usize)>; 3];
@@ -64,15 +69,27 @@ impl Lowerer<'_> {
             Op::Convolution(convolution) => (&convolution.precision, false),
             _ => return Err(CompileError::unsupported(site.instruction)),
         };
+        let [lhs, rhs] = product.factors;
+        let has_small_integers =
+            [lhs, rhs].iter().any(|factor| factor.element_type.is_integer() && factor.element_type.bits() <= 8);
+        if is_dot && has_small_integers && rows.min(columns) <= MAX_THIN_ROWS {
+            return self.fusion(site, calls);
+        }
+        let matrix_types = matrix_types(&product, self.allows_tf32(precision));
+        let reads_small_integers = has_small_integers && matrix_types.is_some_and(|types| types[0] != MatrixType::TF32);
         let suits_cublas = product.sum_type.is_float()
+            && !reads_small_integers
             && [batch, rows, columns, depth].iter().all(|&size| size <= MAX_CUBLAS_SIZE)
             && (is_dot || walks.iter().all(|walks| strides(walks).is_some()));
         if !suits_cublas {
-            return self.tiled_product(site, &product, output);
+            return self.tiled_product(site, &product, matrix_types, output);
         }
 
-        let [lhs, rhs] = product.factors;
-        let operand_type = if lhs.element_type == rhs.element_type { lhs.element_type } else { product.sum_type };
+        let operand_type = if lhs.element_type == rhs.element_type && !has_small_integers {
+            lhs.element_type
+        } else {
+            product.sum_type
+        };
         let operands =
             [self.matrices(site, lhs, &walks[0], operand_type)?, self.matrices(site, rhs, &walks[1], operand_type)?];
         let (output_type, allows_tf32) =
@@ -133,9 +150,10 @@ impl Lowerer<'_> {
         &mut self,
         site: &mut Site<'_, Work>,
         product: &Product,
+        matrix_types: Option<[MatrixType; 2]>,
         output: Part,
     ) -> Result<(), CompileError> {
-        let tiled = Tiled::new(product);
+        let tiled = Tiled::new(product, matrix_types);
         let (kernel, segments) =
             (self.kernels.add(site.instruction, |builder| tiled.emit(builder))?, tiled.segments() as usize);
         let partial = if segments == 1 { output } else { scratch(site, segments * output.size_bytes) };

@@ -1,4 +1,4 @@
-//! Sorts and top-k, as launches of a bitonic network over the keys. The other operands are permuted afterwards.
+//! Sorts and top-k, as launches that sort tiles of the keys and then merge them. The other operands are permuted afterwards.
 
 use backend::CompileError;
 use backend::lower::{Part, Site};
@@ -7,7 +7,6 @@ use kernel_ir::formula;
 
 use super::{Launch, Lowerer, Work, formulas, push_launches, scratch, whole};
 use crate::kernel::sort::{Network, Ordering, TilePass};
-use crate::kernels::Call;
 
 /// Positions are `s32`.
 const MAX_LENGTH: usize = i32::MAX as usize;
@@ -66,20 +65,25 @@ impl Lowerer<'_> {
         let first = first_pass(site, network, &sources, length, inner)?;
         let (instruction, tile) = (site.instruction, network.tile(first.length) as u64);
         let kernel = self.kernels.add(instruction, |builder| network.emit_tiles(builder, first))?;
-        let mut launches = vec![Launch { kernel, reads: sources, writes: fields.to_vec() }];
-        if length as u64 > tile {
-            let merge = TilePass { inner: 1, reads_positions: true, only_merges: true, ..first };
-            let merge = self.kernels.add(instruction, |builder| network.emit_tiles(builder, merge))?;
-            let step = self.kernels.add(instruction, |builder| network.emit_step(builder, first.length))?;
-            for run in (tile.ilog2()..(length as u64).next_power_of_two().ilog2()).map(|bit| 1u64 << bit) {
-                for distance in (tile.ilog2()..=run.ilog2()).rev().map(|bit| 1u64 << bit) {
-                    let mut kernel = step.clone();
-                    if let Call::Kernel { scalars, .. } = &mut kernel {
-                        *scalars = vec![distance, if distance == run { 2 * run - 1 } else { distance }];
-                    }
-                    launches.push(Launch { kernel, reads: Vec::new(), writes: fields.to_vec() });
-                }
-                launches.push(Launch { kernel: merge.clone(), reads: fields.to_vec(), writes: fields.to_vec() });
+        let runs: Vec<u64> = (tile.ilog2()..(length as u64).next_power_of_two().ilog2()).map(|bit| 1 << bit).collect();
+        // Each merge writes the other set of arrays, and the last one must write `fields`.
+        let (mut written, mut spare) = (fields.to_vec(), Vec::new());
+        if !runs.is_empty() {
+            spare = scratch_fields(site, network, length);
+        }
+        if runs.len() % 2 == 1 {
+            (written, spare) = (spare, written);
+        }
+        let mut launches = vec![Launch { kernel, reads: sources, writes: written.clone() }];
+        if !runs.is_empty() {
+            let splits = scratch(site, network.tile_count(first.length) as usize * size_of::<i32>());
+            let search = self.kernels.add(instruction, |builder| network.emit_splits(builder, first.length))?;
+            let merge = self.kernels.add(instruction, |builder| network.emit_merge(builder, first.length))?;
+            for run in runs {
+                launches.push(Launch { kernel: search.with_scalar(run), reads: written.clone(), writes: vec![splits] });
+                let reads = [&[splits], &written[..]].concat();
+                launches.push(Launch { kernel: merge.with_scalar(run), reads, writes: spare.clone() });
+                (written, spare) = (spare, written);
             }
         }
         push_launches(site, launches);
@@ -139,5 +143,5 @@ fn first_pass(
         return Err(CompileError::BeyondDeviceLimit { instruction: site.instruction.name.to_string(), what });
     }
     let reads_positions = sources.len() > network.key_types.len();
-    Ok(TilePass { length: length as i64, inner: inner as i64, reads_positions, only_merges: false, kept: i64::MAX })
+    Ok(TilePass { length: length as i64, inner: inner as i64, reads_positions, kept: i64::MAX })
 }

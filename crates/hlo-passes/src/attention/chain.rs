@@ -3,6 +3,8 @@
 use hlo_ir::{BinaryOp, Computation, Dims, Dot, InstrId, Instruction, Op};
 use smallvec::SmallVec;
 
+use crate::node::Node;
+
 /// A longer chain is not followed, which bounds the work for each dot.
 const MAX_LINKS: usize = 128;
 
@@ -95,6 +97,17 @@ impl Chain {
         let mut inside = vec![0; self.links.len()];
         self.links.iter().flat_map(|link| link.operands.iter().flatten()).for_each(|&operand| inside[operand] += 1);
         self.links.iter().zip(inside).all(|(link, uses)| !link.has_scores || use_counts[link.id.index()] == uses)
+    }
+
+    /// The node of each link in the computation that is being built, given that of the last dot.
+    pub(super) fn nodes<'e>(&self, dot: Node<'e>) -> Vec<Node<'e>> {
+        let mut nodes = vec![dot; self.links.len()];
+        for (index, link) in self.links.iter().enumerate().rev() {
+            for (at, &operand) in link.operands.iter().flatten().enumerate() {
+                nodes[operand] = nodes[index].operand(at);
+            }
+        }
+        nodes
     }
 
     pub(super) fn runs_along(&self, link: usize, axis: usize) -> bool {

@@ -3,7 +3,7 @@
 use hlo_ir::{ArrayShape, BinaryOp, Dims, ElementType, Op, SliceDim};
 
 use super::chain::Link;
-use super::{BLOCK_SCORES, Band, MIN_BLOCK_QUERIES, Plan};
+use super::{Band, MIN_BLOCK_QUERIES, Plan};
 use crate::expand::build::{counted_loop, working_type, zeros};
 use crate::node::Node;
 
@@ -19,12 +19,7 @@ struct Part<'e> {
 /// Returns a replacement for `dot`, the last dot of the plan's chain.
 pub(super) fn emit<'e>(plan: &Plan, dot: Node<'e>) -> Node<'e> {
     let links = &plan.chain.links;
-    let mut nodes = vec![dot; links.len()];
-    for (index, link) in links.iter().enumerate().rev() {
-        for (at, &operand) in link.operands.iter().flatten().enumerate() {
-            nodes[operand] = nodes[index].operand(at);
-        }
-    }
+    let nodes = plan.chain.nodes(dot);
     let originals: Originals = nodes.iter().map(|node| (node.op(), node.array())).collect();
     let inputs: Vec<_> =
         links.iter().zip(nodes).filter(|(link, _)| link.operands.is_none()).map(|(_, node)| node).collect();
@@ -39,12 +34,12 @@ pub(super) fn emit<'e>(plan: &Plan, dot: Node<'e>) -> Node<'e> {
 /// The sizes of a block. Heads are divided before queries, since no work is repeated between heads.
 fn block_sizes(plan: &Plan, band: &Dims) -> Dims {
     let (mut block, key_axis) = (band.clone(), plan.chain.key_axis);
-    if band.iter().product::<usize>() <= 2 * BLOCK_SCORES {
+    if band.iter().product::<usize>() <= 2 * plan.block_scores {
         return block;
     }
     for axis in (0..band.len()).filter(|axis| ![key_axis, plan.query_axis].contains(axis)).chain([plan.query_axis]) {
         let others = block.iter().product::<usize>() / block[axis];
-        let most = (BLOCK_SCORES / others).max(if axis == plan.query_axis { MIN_BLOCK_QUERIES } else { 1 });
+        let most = (plan.block_scores / others).max(if axis == plan.query_axis { MIN_BLOCK_QUERIES } else { 1 });
         // A last block that would pass the end is moved back, and so repeats some work. Repeating a few queries is cheap.
         // Repeating a whole head is not, so the blocks of any other axis must divide it evenly.
         block[axis] = match axis == plan.query_axis {

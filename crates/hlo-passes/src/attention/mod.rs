@@ -9,11 +9,15 @@
 //! of its own that leaves out the keys that a [mask](masks) hides from it. And a softmax divides the results of the
 //! last dot instead of its weights, of which there are many more.
 //!
+//! A backend that has a kernel for a whole attention gets one [call] in its place, where the [chain suits it](fused).
+//!
 //! The *scores* are the first dot's results, and the *weights* are the last dot's large operand. Both have a row for
 //! each *query* and a column for each *key*.
 
+pub mod call;
 mod chain;
 mod emit;
+mod fused;
 mod masks;
 
 use std::ops::Range;
@@ -21,6 +25,7 @@ use std::ops::Range;
 use hlo_ir::{BinaryOp, Computation, InstrId, Module, Op, UnaryOp};
 
 use self::chain::Chain;
+use self::fused::Fused;
 use self::masks::Masks;
 use crate::emit::rewrite_planned;
 use crate::log::log_decision;
@@ -28,8 +33,6 @@ use crate::{PassError, PassOptions};
 
 /// Fewer scores than this stay in cache anyway, and their divisions cost less than another kernel.
 const MIN_SCORES: usize = 1 << 16;
-/// The scores of one step. They should stay in the last-level cache, and still give every thread work.
-const BLOCK_SCORES: usize = 1 << 21;
 /// Each block packs the keys and the values again, so it needs this many queries to reuse them.
 const MIN_BLOCK_QUERIES: usize = 192;
 /// Each band has kernels of its own, so more bands would cost more compile time than the few scores that they save.
@@ -48,12 +51,20 @@ struct Plan {
     bands: Vec<Band>,
     /// The link of a softmax's division, if that is put off until after the last dot.
     deferred_division: Option<usize>,
+    block_scores: usize,
+    /// If this is there, the backend's kernel computes the chain, and there are no bands.
+    fused: Option<Fused>,
+}
+
+/// The links of `exp(logits - max(logits)) / divisor`.
+struct Softmax {
+    logits: usize,
+    division: usize,
+    /// Whether the divisor is just the sum of the exponentials.
+    is_normalized: bool,
 }
 
 pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassError> {
-    if !options.target.blocks_attention {
-        return Ok(module);
-    }
     let combiners: Vec<_> = module.computations().iter().map(hlo_indexing::simple_combiner).collect();
     let plans = module.computations().iter().map(|computation| {
         let mut use_counts = vec![0; computation.instructions().len()];
@@ -64,7 +75,8 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
     let plans = plans.collect();
     rewrite_planned(module, plans, |emitter, plan: Box<Plan>, instruction, operands| {
         log_decision!("fusion", instruction.name, "rewritten", "it ends an attention", bands = plan.bands.len());
-        Ok(Some(emit::emit(&plan, emitter.push(instruction.op.clone(), operands, instruction.shape.clone()))))
+        let dot = emitter.push(instruction.op.clone(), operands, instruction.shape.clone());
+        Ok(Some(plan.fused.as_ref().map_or_else(|| emit::emit(&plan, dot), |fused| fused.emit(&plan, dot))))
     })
 }
 
@@ -89,12 +101,27 @@ fn plan(
     let query_axis = free_axes.max_by_key(|&axis| chain.sizes[axis])?;
 
     let may_differ = options.may_round_differently(&dot.precision);
+    let (block_scores, masks) = (options.target.block_scores, Masks { computation, chain: &chain, query_axis });
+    let softmax = may_differ.then(|| softmax(computation, &chain)).flatten();
+    let for_kernel = softmax.as_ref().filter(|_| options.target.has_attention_kernel);
+    if let fused @ Some(_) = for_kernel.and_then(|softmax| Fused::find(&masks, softmax, values)) {
+        return Some(Box::new(Plan {
+            chain,
+            query_axis,
+            bands: Vec::new(),
+            deferred_division: None,
+            block_scores,
+            fused,
+        }));
+    }
+    if count(side) < options.target.min_blocked_scores {
+        return None;
+    }
     let whole = || vec![Band { queries: 0..chain.sizes[query_axis], keys: 0..chain.sizes[chain.key_axis] }];
-    let bands =
-        may_differ.then(|| bands(&Masks { computation, chain: &chain, query_axis })).flatten().unwrap_or_else(whole);
-    let deferred_division = may_differ.then(|| softmax_division(computation, &chain)).flatten();
-    let gains = count(side) > 2 * BLOCK_SCORES || bands.len() > 1 || deferred_division.is_some();
-    gains.then(|| Box::new(Plan { chain, query_axis, bands, deferred_division }))
+    let bands = may_differ.then(|| bands(&masks)).flatten().unwrap_or_else(whole);
+    let deferred_division = softmax.map(|softmax| softmax.division);
+    let gains = count(side) > 2 * block_scores || bands.len() > 1 || deferred_division.is_some();
+    gains.then(|| Box::new(Plan { chain, query_axis, bands, deferred_division, block_scores, fused: None }))
 }
 
 /// Cuts the queries into bands, if that leaves out a fifth of the scores.
@@ -112,7 +139,7 @@ fn bands(masks: &Masks<'_>) -> Option<Vec<Band>> {
 
 /// Finds `exp(x - max(x)) / sum` behind the weights of the last dot. The largest of a row's exponentials is then 1, so
 /// they neither overflow nor vanish without the division.
-fn softmax_division(computation: &Computation, chain: &Chain) -> Option<usize> {
+fn softmax(computation: &Computation, chain: &Chain) -> Option<Softmax> {
     let op = |link: usize| &computation[chain.links[link].id].op;
     let operand = |link: usize, at: usize| Some(chain.links[link].operands.as_ref()?[at]);
     // Skips the ops that only move elements, or that convert them between floats of at least 16 bits.
@@ -150,5 +177,10 @@ fn softmax_division(computation: &Computation, chain: &Chain) -> Option<usize> {
     let divisor = operand(division, 1)?;
     let is_by_row =
         matches!(op(divisor), Op::Broadcast { .. }) && !chain.runs_along(operand(divisor, 0)?, chain.key_axis);
-    is_by_row.then_some(division)
+    let is_sum = |sum: usize| {
+        let starts_at_zero = matches!(op(operand(sum, 1)?), Op::Constant(literal) if literal.float(0) == 0.0);
+        Some(chain.links[sum].combiner? == BinaryOp::Add && starts_at_zero && source(operand(sum, 0)?)? == exponentials)
+    };
+    let is_normalized = source(divisor).and_then(is_sum) == Some(true);
+    is_by_row.then_some(Softmax { logits: operand(shifted, 0)?, division, is_normalized })
 }

@@ -110,6 +110,21 @@ impl ScalarFunction {
         self.results.iter().map(|result| values[result.index()]).collect()
     }
 
+    /// Whether a combiner gives the same results however a sequence of values is grouped. With `may_round_differently`,
+    /// so do sums and products of `f32` and `f64`.
+    pub fn is_associative(&self, may_round_differently: bool) -> bool {
+        (0..self.results.len()).all(|result| {
+            let Node { expression, element_type, .. } = &self.nodes[self.results[result].index()];
+            match self.simple_op(result) {
+                Some(BinaryOp::Add | BinaryOp::Multiply) if element_type.is_float() => {
+                    may_round_differently && element_type.bits() >= 32
+                }
+                Some(_) => true,
+                None => *expression == Expression::Input(self.results.len() + result),
+            }
+        })
+    }
+
     /// Whether the value of a parameter is used.
     pub fn reads(&self, parameter: usize) -> bool {
         let is_it = |id: &NodeId| self.nodes[id.index()].expression == Expression::Input(parameter);
