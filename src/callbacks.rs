@@ -67,8 +67,8 @@ pub fn register_python_callbacks(registry: &mut CustomCallRegistry, listener: im
         Ok(move |call: &mut Call<'_>| stand_in(call, listener))
     };
     for target in TARGETS {
+        // A GPU falls back on the CPU's handlers. One of its own would hide a handler that replaces this.
         registry.register_with_instantiate(target, Platform::Cpu, instantiate);
-        registry.register_with_instantiate(target, Platform::Gpu, instantiate);
     }
 }
 

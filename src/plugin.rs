@@ -5,6 +5,7 @@ pub use executable::{Promise, catch_panic};
 pub use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
 pub use hlo_ir::sharding::Tiles;
 pub use hlo_ir::{OPERAND_TOKENS, RESULT_TOKENS};
+pub use pjrt_client::{TOKEN_CODE, TYPE_CODES};
 pub use profiler::joint_xspace;
 pub use spmd::{Gathered, OpenPorts, UserCall, UserProgram};
 

@@ -18,6 +18,7 @@ mod device_axis;
 mod options;
 mod outcome;
 mod passes;
+mod pjrt;
 mod profile_files;
 mod profile_table;
 mod program;
@@ -31,6 +32,7 @@ pub use arguments::{ArgumentMode, Arguments};
 pub use device_axis::share;
 pub use options::{Event, OutputMode, RunOptions};
 pub use outcome::Outcome;
+pub use pjrt::PjrtPlugin;
 #[doc(hidden)]
 pub use profile_table::ProfileTable;
 pub use program::{DeviceType, Program};

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::profile_files::Recorded;
 use super::replay::{DeviceOutcome, Divergence};
 use super::{OutputMode, RunOptions, ValueHashes, device_axis};
 use crate::profiling::Profile;
@@ -18,7 +19,7 @@ pub struct Outcome {
     /// If the results of several devices were returned.
     stacked: Option<Vec<Buffer>>,
     value_hashes: Option<ValueHashes>,
-    profile: Option<Profile>,
+    profile: Option<Recorded>,
     profile_files: Vec<PathBuf>,
 }
 
@@ -28,7 +29,7 @@ impl Outcome {
         signature: &Signature,
         fingerprint: &str,
         devices: Vec<DeviceOutcome>,
-        profile: Option<Profile>,
+        profile: Option<Recorded>,
         options: &RunOptions,
     ) -> Result<Self, Error> {
         if options.checks_determinism {
@@ -86,9 +87,9 @@ impl Outcome {
         self.value_hashes.as_ref()
     }
 
-    /// That of the devices of this process, if it was asked for.
+    /// That of the devices of this process, if it was asked for. A PJRT plugin's is only in the files.
     pub fn profile(&self) -> Option<&Profile> {
-        self.profile.as_ref()
+        self.profile.as_ref()?.own()
     }
 
     /// Where this process has written its profile.

@@ -1,6 +1,7 @@
 //! Where each rank's profile is written.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
@@ -10,6 +11,19 @@ use crate::{Cluster, Error, write_whole_file};
 
 /// Within XProf's log folder.
 const RUNS_FOLDER: &str = "plugins/profile";
+
+#[derive(Debug)]
+pub(super) enum Recorded {
+    Own(Box<Profile>),
+    /// A plugin's serialized `XSpace`.
+    XSpace(Vec<u8>),
+}
+
+impl Recorded {
+    pub(super) fn own(&self) -> Option<&Profile> {
+        if let Self::Own(profile) = self { Some(profile) } else { None }
+    }
+}
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct ProfileFiles {
@@ -36,9 +50,9 @@ impl ProfileFiles {
     }
 
     /// Every rank calls this, with a profile or without. Returns the files that this one has written.
-    pub(super) fn write(&self, profile: Option<&Profile>, cluster: &Cluster) -> Result<Vec<PathBuf>, Error> {
+    pub(super) fn write(&self, recorded: Option<&Recorded>, cluster: &Cluster) -> Result<Vec<PathBuf>, Error> {
         let run_folder = self.agree_on_run_folder(cluster)?;
-        let Some(profile) = profile else { return Ok(Vec::new()) };
+        let Some(recorded) = recorded else { return Ok(Vec::new()) };
         let host = host_name(cluster);
         let paths = |chosen: &Option<PathBuf>, extension: &str| {
             let in_run = run_folder.iter().map(|folder| folder.join(format!("{host}.{extension}")));
@@ -46,9 +60,13 @@ impl ProfileFiles {
         };
         let (xspaces, traces) = (paths(&self.xspace, "xplane.pb"), paths(&self.trace, "trace.json"));
         for path in &xspaces {
-            let written = write_whole_file(path, |file| profile.write_xspace(&host, file));
+            let written = write_whole_file(path, |file| match recorded {
+                Recorded::Own(profile) => profile.write_xspace(&host, file),
+                Recorded::XSpace(bytes) => file.write_all(bytes),
+            });
             written.map_err(|cause| Error::of_file("write", path, cause))?;
         }
+        let Some(profile) = recorded.own() else { return Ok(xspaces) };
         for path in &traces {
             let written = write_whole_file(path, |file| profile.write_trace(file));
             written.map_err(|cause| Error::of_file("write", path, cause))?;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::passes::Passes;
 use super::replay::Replay;
-use super::{Arguments, Event, Outcome, RunOptions, device_axis};
+use super::{Arguments, Event, Outcome, PjrtPlugin, RunOptions, device_axis};
 use crate::profiling::{self, ProfileError, Subject, XProfProfiler};
 use crate::{
     ArrayShape, Buffer, Cluster, Compiled, CustomCallRegistry, Device, Error, Executable, Module, Participant,
@@ -47,8 +47,9 @@ pub struct Program<'a> {
     devices: Range<usize>,
     /// One for each of `devices`, or one that they share.
     executables: Vec<Box<dyn Executable>>,
-    /// The interpreter has none.
+    /// The interpreter and a plugin have none.
     subject: Option<Subject>,
+    plugin: Option<PjrtPlugin>,
     fingerprint: String,
     load_time: Duration,
 }
@@ -69,7 +70,7 @@ impl<'a> Program<'a> {
         let subject = Some(Subject::new(&compiled, &opened[0]));
         let load = |(compiled, device): (Compiled, &Device)| compiled.load_on(device, custom_calls);
         let executables = std::iter::repeat_n(compiled, copies).zip(&opened).map(load).collect::<Result<_, _>>()?;
-        Ok(Self { cluster, devices, executables, subject, fingerprint, load_time: start.elapsed() })
+        Ok(Self { cluster, devices, executables, subject, plugin: None, fingerprint, load_time: start.elapsed() })
     }
 
     /// Like [`load`](Self::load), for the reference interpreter.
@@ -80,7 +81,16 @@ impl<'a> Program<'a> {
         cluster.agree("executable fingerprint", &fingerprint)?;
         let (devices, start) = (cluster.local_devices(signature.device_count())?, Instant::now());
         let executables = vec![Device::host().adopt(module.interpreter(custom_calls)?)];
-        Ok(Self { cluster, devices, executables, subject: None, fingerprint, load_time: start.elapsed() })
+        Ok(Self { cluster, devices, executables, subject: None, plugin: None, fingerprint, load_time: start.elapsed() })
+    }
+
+    /// Has a PJRT plugin compile the module for its own devices, which one process drives. A profile is the plugin's
+    /// timeline of one more execution, and is only written to files. Value hashes cover only arguments and results.
+    pub fn through_plugin(module: &Module, plugin: &PjrtPlugin, cluster: &'a Cluster) -> Result<Self, Error> {
+        let (devices, start) = (cluster.local_devices(module.signature().device_count())?, Instant::now());
+        let (executables, plugin) = (plugin.compile(module, cluster)?, Some(plugin.clone()));
+        let fingerprint = format!("{} through a PJRT plugin", module.fingerprint());
+        Ok(Self { cluster, devices, executables, subject: None, plugin, fingerprint, load_time: start.elapsed() })
     }
 
     /// The arrays that each device takes and returns.
@@ -112,7 +122,10 @@ impl<'a> Program<'a> {
         self.cluster.agree("choice of options", format!("{options:?}"))?;
         let source = if let Arguments::MadeUp(mode) = &arguments { format!("{mode:?}") } else { "given".to_owned() };
         self.cluster.agree("source of arguments", source)?;
-        let passes = Passes::new(self.profiler(options)?);
+        let passes = match &self.plugin {
+            Some(plugin) => Passes::of_plugin(plugin.recording(options)?),
+            None => Passes::new(self.profiler(options)?),
+        };
         let arguments = arguments.distribute(self.signature(), self.devices.clone())?;
         let replay = |participant: &Participant, arguments: Vec<Buffer>| {
             let executable = &*self.executables[participant.local_index() % self.executables.len()];

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use helio::Bundle;
 
 use crate::binding::BindingFlags;
-use crate::compiler::{CompilerFlags, NO_TPU, ThreadFlags};
+use crate::compiler::{CompilerFlags, ThreadFlags};
 use crate::input::{self, Input};
 use crate::module_flags::{Implied, ModuleFlags};
 use crate::output;
@@ -54,7 +54,7 @@ pub(crate) fn compile(flags: &Flags) -> Result<()> {
     let platform = match flags.platform {
         Platform::Cpu => helio::Platform::Cpu,
         Platform::Gpu => helio::Platform::Gpu,
-        Platform::Tpu => bail!("--platform=tpu: {NO_TPU}; use cpu or gpu"),
+        Platform::Tpu => bail!("--platform=tpu: only libtpu compiles for a TPU; use `helio run --device_type=tpu`"),
     };
     flags.threads.start()?;
     let progress = Progress::start("compiling");

@@ -8,8 +8,6 @@ use helio::{Compiled, Module, Platform};
 
 use crate::report::Preparation;
 
-pub(crate) const NO_TPU: &str = "Helio does not support TPUs";
-
 #[derive(Args)]
 pub(crate) struct ThreadFlags {
     /// [default: the CPUs available to the process]

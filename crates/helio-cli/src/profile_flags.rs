@@ -15,7 +15,7 @@ pub(crate) struct ProfileFlags {
     #[arg(long)]
     multipass_profiling: bool,
     /// Reads just these, and fails if one cannot be read: cycles, instructions, cache_misses, branch_misses, cpu_time,
-    /// page_faults, context_switches; on gpu_sim instructions, memory_transactions, divergence
+    /// page_faults, context_switches; on a GPU cycles, instructions, cache_misses, memory_transactions, divergence
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     profile_counters: Option<Vec<Counter>>,
     /// Limits the passes, the timeline's included
@@ -59,9 +59,7 @@ impl ProfileFlags {
 }
 
 pub(crate) fn write_profile(out: &mut dyn Write, outcome: Option<&Outcome>) -> io::Result<()> {
-    let Some((outcome, profile)) = outcome.and_then(|outcome| Some((outcome, outcome.profile()?))) else {
-        return Ok(());
-    };
-    write!(out, "\n{profile}")?;
+    let Some(outcome) = outcome else { return Ok(()) };
+    outcome.profile().map_or(Ok(()), |profile| write!(out, "\n{profile}"))?;
     outcome.profile_files().iter().try_for_each(|path| writeln!(out, "wrote {}", path.display()))
 }

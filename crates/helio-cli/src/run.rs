@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use clap::{Args, ValueEnum, value_parser};
 use helio::profiling::ProfileError;
-use helio::runner::{Arguments, DeviceType, Event, ProfileTable, Program, RunOptions};
+use helio::runner::{Arguments, DeviceType, Event, PjrtPlugin, ProfileTable, Program, RunOptions};
 use helio::{ArrayShape, Buffer, Cluster, Parameters, Platform};
 
 use crate::arguments::ArgumentFlags;
 use crate::binding::{self, BindingFlags};
 use crate::cluster::ClusterFlags;
-use crate::compiler::{CompilerFlags, NO_TPU, ThreadFlags};
+use crate::compiler::{CompilerFlags, ThreadFlags};
 use crate::input::{self, Input};
 use crate::module_flags::{Implied, ModuleFlags};
 use crate::profile_flags::ProfileFlags;
@@ -27,7 +27,6 @@ enum Device {
     Gpu,
     GpuSim,
     Interpreter,
-    #[value(hide = true)]
     Tpu,
 }
 
@@ -43,6 +42,9 @@ pub(crate) struct Flags {
     /// What runs the modules [default: an executable's own platform, else host]
     #[arg(long, value_enum, ignore_case = true)]
     device_type: Option<Device>,
+    /// Compiles and runs through this PJRT plugin, on its devices
+    #[arg(long, value_name = "LIBRARY")]
+    pjrt_plugin: Option<PathBuf>,
     /// How often to run, each time with the same arguments
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     num_repeats: u32,
@@ -76,19 +78,46 @@ pub(crate) struct Flags {
 impl Flags {
     /// Why the flags cannot be used together, if so.
     pub(crate) fn conflict(&self) -> Option<&'static str> {
+        if self.pjrt_plugin.is_some() && !matches!(self.device_type, None | Some(Device::Tpu)) {
+            return Some("--pjrt_plugin runs on the plugin's devices, and cannot be used with this --device_type");
+        }
         self.output.conflict(self.files.len()).or(self.profile.conflict(self.files.len()))
     }
 
-    /// `None` is the interpreter.
-    fn device_type(&self, input: &Input) -> Result<Option<DeviceType>> {
+    /// Loads the plugin that the flags ask for, if they do.
+    fn plugin(&self) -> Result<Option<PjrtPlugin>> {
+        let (library, platform) = match (&self.pjrt_plugin, self.device_type) {
+            // A bare name would be looked up on the library path, and miss a file in this folder.
+            (Some(library), _) if library.is_file() => (Path::new(".").join(library), library.display().to_string()),
+            (Some(library), _) => (library.clone(), library.display().to_string()),
+            (None, Some(Device::Tpu)) => (PjrtPlugin::tpu_library(), "tpu".to_owned()),
+            (None, _) => return Ok(None),
+        };
+        // Loading a plugin may take a device from other processes, so this is refused first.
+        if let Some(options) = self.profile.options().filter(|options| options.is_multipass()) {
+            let refusal = ProfileError::unsupported_platform(&platform, &options);
+            bail!("{refusal}: a PJRT plugin records one pass, which --profile_dir writes");
+        }
+        if self.compiler != CompilerFlags::default() {
+            crate::note("warning: the compiler's flags have no effect on a PJRT plugin");
+        }
+        // SAFETY: to name a library or a device on the command line is to trust it, as with any program.
+        let plugin = unsafe { PjrtPlugin::load(library) };
+        Ok(Some(match self.pjrt_plugin {
+            Some(_) => plugin?,
+            None => plugin.context("a TPU needs libtpu, from `pip install libtpu` or at TPU_LIBRARY_PATH")?,
+        }))
+    }
+
+    /// `None` is the interpreter, or a plugin.
+    fn device_type(&self, input: &Input) -> Option<DeviceType> {
         let is_for_gpu = matches!(input, Input::Executable(compiled) if compiled.platform() == Platform::Gpu);
-        Ok(match self.device_type.unwrap_or(if is_for_gpu { Device::Gpu } else { Device::Host }) {
+        match self.device_type.unwrap_or(if is_for_gpu { Device::Gpu } else { Device::Host }) {
             Device::Host => Some(DeviceType::Host),
             Device::Gpu => Some(DeviceType::Gpu),
             Device::GpuSim => Some(DeviceType::SimulatedGpu),
-            Device::Interpreter => None,
-            Device::Tpu => bail!("--device_type=tpu: {NO_TPU}; use host, gpu, gpu_sim or interpreter"),
-        })
+            Device::Interpreter | Device::Tpu => None,
+        }
     }
 
     /// Turns a program of many shapes into a module or an executable. Also returns the arguments if it had to read them.
@@ -140,15 +169,16 @@ impl Flags {
         &self,
         input: Input,
         implied: Implied,
-        cluster: &'a Cluster,
+        (cluster, plugin): (&'a Cluster, Option<&PjrtPlugin>),
         preparation: &mut Preparation,
         label: &Label,
     ) -> Result<(Program<'a>, Identity)> {
         let (device_type, custom_calls) = (
-            self.device_type(&input)?,
+            self.device_type(&input),
             preparation.timed(|_| crate::callbacks::custom_calls(!self.output.uses_stdout())),
         );
         let (compiled, device_type) = match (input, device_type) {
+            (Input::Executable(_), _) if plugin.is_some() => bail!("a PJRT plugin runs modules, not executables"),
             (Input::Executable(_), None) => bail!("the interpreter runs modules, not executables"),
             (Input::Executable(compiled), Some(device_type)) => {
                 self.module.check_executable(compiled.signature())?;
@@ -160,6 +190,10 @@ impl Flags {
             }
             (Input::Module(module, _), device_type) => {
                 let module = preparation.timed(|_| self.module.apply(module, implied))?;
+                if let Some(plugin) = plugin {
+                    label.set("compiling".to_owned());
+                    return Ok((Program::through_plugin(&module, plugin, cluster)?, Identity::of_module(&module)));
+                }
                 let Some(device_type) = device_type else {
                     let identity = Identity::of_module(&module);
                     return Ok((Program::interpret(module, &custom_calls, cluster)?, identity));
@@ -198,12 +232,9 @@ pub(crate) fn run(mut flags: Flags) -> Result<()> {
 
 fn run_files(flags: &Flags, cluster: &Cluster) -> Result<()> {
     flags.cluster.check(cluster)?;
-    match (flags.profile.options(), flags.device_type) {
-        (Some(options), Some(Device::Tpu)) => {
-            bail!("{}: {NO_TPU}", ProfileError::unsupported_platform("tpu", &options))
-        }
-        (Some(_), _) if !runs(flags) => crate::note("warning: nothing runs, so there is no profile"),
-        _ => {}
+    let plugin = flags.plugin()?;
+    if flags.profile.options().is_some() && !runs(flags) {
+        crate::note("warning: nothing runs, so there is no profile");
     }
     if !runs(flags) && flags.output.outputs.is_some() {
         crate::note("warning: nothing runs, so --outputs is not written");
@@ -213,7 +244,7 @@ fn run_files(flags: &Flags, cluster: &Cluster) -> Result<()> {
     flags.threads.start()?;
     let mut table = ProfileTable::default();
     // The times of the files that ran are kept even if a later one fails.
-    let outcome = flags.files.iter().try_for_each(|path| run_file(path, flags, cluster, &mut table));
+    let outcome = flags.files.iter().try_for_each(|path| run_file(path, flags, (cluster, plugin.as_ref()), &mut table));
     if let Some(stem) = &flags.output.append_profile_to_csv_file {
         table.append_to(stem, cluster)?;
     }
@@ -227,7 +258,12 @@ fn runs(flags: &Flags) -> bool {
     !flags.compile_only && flags.run != Some(false)
 }
 
-fn run_file(path: &Path, flags: &Flags, cluster: &Cluster, table: &mut ProfileTable) -> Result<()> {
+fn run_file(
+    path: &Path,
+    flags: &Flags,
+    (cluster, plugin): (&Cluster, Option<&PjrtPlugin>),
+    table: &mut ProfileTable,
+) -> Result<()> {
     flags.output.announce(if runs(flags) { "Running" } else { "Compiling" }, path, cluster.rank())?;
     let (in_file, mut preparation) = (|| path.display().to_string(), Preparation::default());
     let progress = Progress::start("reading");
@@ -237,7 +273,7 @@ fn run_file(path: &Path, flags: &Flags, cluster: &Cluster, table: &mut ProfileTa
     let saved_arguments = if let Input::Module(_, arguments) = &mut input { mem::take(arguments) } else { Vec::new() };
     let has_arguments = flags.arguments.are_given() || !saved_arguments.is_empty();
     let implied = Implied { remove_infeed_outfeed: true, fill_elided_constants: !has_arguments };
-    let loaded = flags.load(input, implied, cluster, &mut preparation, &progress.label());
+    let loaded = flags.load(input, implied, (cluster, plugin), &mut preparation, &progress.label());
     let (program, identity) = loaded.with_context(in_file)?;
     preparation.add_stage("load", program.load_time());
 

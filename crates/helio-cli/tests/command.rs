@@ -173,7 +173,6 @@ fn exit_status_tells_bad_input_from_bad_usage() {
     folder.helio("inspect bad.hlo", 1, "bad.hlo:2:12: unknown op `frob`");
     folder.helio("inspect f.mlirbc", 1, "f.mlirbc: byte 5: a string does not end");
     folder.helio("inspect missing.hlo", 1, "cannot read missing.hlo");
-    folder.helio("run m.hlo --device_type=tpu", 1, "TPU");
     folder.helio("run m.hlo --outputs=missing/out.npz", 1, "cannot write missing/out.npz");
     folder.helio("run m.hlo --xla_cpu_opt_preset=FAST_COMPILE --compile_only=false --threads 3", 0, "result 0");
     for usage in ["run", "run m.hlo --num_repeats=0", "run m.hlo --compile_only=maybe", "run m.hlo m.hlo --report=r"] {

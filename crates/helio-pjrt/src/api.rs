@@ -134,7 +134,7 @@ functions! {
     PJRT_Buffer_IsDeleted: get(Buffer::is_deleted),
     PJRT_Buffer_CopyToDevice: buffer::copy_to_device,
     PJRT_Buffer_ToHostBuffer: transfer::download,
-    PJRT_Buffer_IsOnCpu: get(|_: &Buffer| true),
+    PJRT_Buffer_IsOnCpu: get(|buffer: &Buffer| buffer.memory.device.is_host()),
     PJRT_Buffer_ReadyEvent: get(|buffer: &Buffer| Owned::new(buffer.ready_event())),
     PJRT_Buffer_UnsafePointer: try_get(Buffer::address),
     PJRT_Buffer_IncreaseExternalReferenceCount: act(Buffer::add_external_reference),

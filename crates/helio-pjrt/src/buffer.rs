@@ -206,6 +206,9 @@ impl Buffer {
 
     /// Waits for the array, since its memory is chosen when it is computed.
     pub(crate) fn address(&self) -> Result<Address> {
+        if !self.memory.device.is_host() {
+            return Err(Error::unimplemented("an array on a GPU has no address on the host; copy it with NumPy"));
+        }
         let contents = lock(&self.state).contents.clone().ok_or_else(deleted)?;
         Ok(Address::of(contents.wait()?.as_bytes()))
     }

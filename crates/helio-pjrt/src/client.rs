@@ -31,7 +31,7 @@ pub(crate) struct Client {
 
 impl Client {
     fn new(options: ClientOptions) -> Result<Arc<Self>> {
-        let device = options.threads.map_or_else(|| Ok(helio::Device::host()), helio::Device::cpu)?;
+        let device = options.hardware.open(&options)?;
         if options.memory_limit_bytes.is_some() {
             device.set_memory_limit(options.memory_limit_bytes);
         }
@@ -43,9 +43,9 @@ impl Client {
         Ok(Arc::new_cyclic(|client| {
             let devices: Vec<_> = (0..options.device_count as i32).map(|id| Device::new(id, client)).collect();
             Self {
+                version: format!("helio ({}, {preset}, {})", build_description(), device.name()),
                 helio: helio::Client::new(device),
                 options,
-                version: format!("helio ({}, {preset})", build_description()),
                 memories: devices.iter().flat_map(|device| device.memories()).copied().collect(),
                 devices,
                 in_flight,

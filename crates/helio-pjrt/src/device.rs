@@ -56,6 +56,10 @@ impl Device {
         self.memories()[0]
     }
 
+    pub(crate) fn client(&self) -> Option<std::sync::Arc<Client>> {
+        self.client.upgrade()
+    }
+
     pub(crate) fn count_buffer(&self, size_bytes: usize) {
         let total_bytes = self.bytes_in_use.fetch_add(size_bytes, Relaxed) + size_bytes;
         if total_bytes > self.peak_bytes_in_use.load(Relaxed) {

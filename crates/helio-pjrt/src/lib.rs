@@ -13,6 +13,7 @@ mod error;
 mod event;
 mod execute;
 mod ffi;
+mod hardware;
 mod host_array;
 mod in_flight;
 mod interrupt;

@@ -51,7 +51,9 @@ impl Loaded {
             logical_ids: (0..devices.len() as i32).map(|number| [number / partitions, number % partitions]).collect(),
             devices,
             is_donated,
-            is_quick: program.max_instructions().is_some_and(|count| count <= MAX_QUICK_INSTRUCTIONS),
+            // Only the queue leaves results on a GPU.
+            is_quick: program.compiled.platform() == helio::Platform::Cpu
+                && program.max_instructions().is_some_and(|count| count <= MAX_QUICK_INSTRUCTIONS),
             calls_client: with_handlers.is_some(),
             executable: Mutex::new(Some(executable.into())),
             program,

@@ -11,6 +11,7 @@ use helio::{CompileOptions, OptPreset};
 
 use crate::abi::NamedValue;
 use crate::error::{Error, Result};
+use crate::hardware::Hardware;
 use crate::wire;
 
 /// Each device has memories and statistics, so their number is limited to what a mistake cannot exhaust.
@@ -28,6 +29,7 @@ pub(crate) enum Lapack {
 
 pub(crate) struct ClientOptions {
     pub(crate) device_count: usize,
+    pub(crate) hardware: Hardware,
     pub(crate) threads: Option<NonZeroUsize>,
     pub(crate) memory_limit_bytes: Option<usize>,
     pub(crate) preset: OptPreset,
@@ -53,6 +55,7 @@ impl ClientOptions {
         }
         Ok(Self {
             device_count,
+            hardware: options.parsed("device")?.unwrap_or_default(),
             threads: options.parsed("threads")?,
             memory_limit_bytes: options.parsed("memory_limit")?,
             preset: options.read("opt_preset", preset)?.unwrap_or_default(),
@@ -92,6 +95,7 @@ impl ClientOptions {
         }
         let options =
             CompileOptions::new(chosen).with_kernel_cache(cache.clone()).with_call_overhead(CALL_OVERHEAD_INSTRUCTIONS);
+        let options = options.with_platform(self.hardware.platform());
         Ok(match dump_dir {
             Some(dir) => options.with_dump_dir(dir.join(format!("module_{number:04}"))),
             None => options,

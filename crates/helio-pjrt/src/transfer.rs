@@ -7,7 +7,7 @@ use helio::ArrayShape;
 use helio::plugin::Promise;
 
 use crate::abi::{Address, Handle, List, Out, Owned, arguments};
-use crate::buffer::{Buffer, Contents};
+use crate::buffer::Buffer;
 use crate::client::Client;
 use crate::device::{Device, Memory};
 use crate::error::{Error, Result};
@@ -76,7 +76,7 @@ fn placed(array: helio::Buffer, code: i32, device: &Handle<Device>, memory: &Han
         None => device.get()?.default_memory(),
     };
     let make = if code == TOKEN_CODE { Buffer::token } else { Buffer::new };
-    Ok(Owned::new(make(Contents::Ready(array), memory)))
+    Ok(Owned::new(make(memory.device.resident(array)?, memory)))
 }
 
 fn strides(layout: &Handle<MemoryLayout>, shape: &ArrayShape) -> Result<Option<Vec<isize>>> {
