@@ -27,7 +27,7 @@ bench: llvm mpi
 
 gpu-bundle: llvm
 	rm -rf target/gpu-bundle
-	scripts/make_gpu_bundle.sh target/gpu-bundle examples tests/data/ops $(MODULES)
+	scripts/make_gpu_bundle.sh target/gpu-bundle examples benches/modules benches/gpu tests/data/gpu tests/data/ops $(MODULES)
 
 llvm:
 	@scripts/install_llvm.sh

@@ -53,6 +53,12 @@ cp -- "$HELIO_RUNNER" "$draft/helio"
 cp -- "$scripts/check_gpu_bundle.py" "$draft/check.py"
 cp -- "$scripts/versus_xla.py" "$draft/"
 
+compile() {
+    "$HELIO" compile --platform=gpu --fill_elided_constants "--module_file=$1" "--output_file=$2" \
+        "${target[@]}" "${flags[@]}" >/dev/null
+}
+compile "$scripts/../tests/data/profiled.hlo" "$draft/profiled.helio"
+
 # The arguments and the elided constants are made up alike on every machine, so they are not stored.
 for file in "${files[@]}"; do
     case=$draft/cases/$(basename -- "$file" .hlo)
@@ -60,8 +66,7 @@ for file in "${files[@]}"; do
     echo "$file"
     mkdir -p -- "$case"
     cp -- "$file" "$case/module.hlo"
-    "$HELIO" compile --platform=gpu --fill_elided_constants "--module_file=$file" "--output_file=$case/gpu.helio" \
-        "${target[@]}" "${flags[@]}" >/dev/null
+    compile "$file" "$case/gpu.helio"
     "$HELIO" run "$case/module.hlo" --device_type=host "--outputs=$case/expected.npz" >/dev/null
 done
 
