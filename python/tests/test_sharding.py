@@ -33,7 +33,8 @@ def test_shard_map_and_pmap():
     x = np.arange(4.0)
     total = jax.shard_map(lambda part: jax.lax.psum(part, "i"), mesh=mesh(), in_specs=jax.P("i"), out_specs=jax.P())
     np.testing.assert_array_equal(total(x), [2, 4])
-    np.testing.assert_array_equal(jax.pmap(lambda row: row - jax.lax.pmean(row, "j"), "j")(x.reshape(2, 2))[0], [-1, -1])
+    centered = jax.pmap(lambda row: row - jax.lax.pmean(row, "j"), "j")(x.reshape(2, 2))
+    np.testing.assert_array_equal(centered, [[-1, -1], [1, 1]])
 
 
 def test_lapack_divides_a_batch_and_gathers_the_rest():

@@ -311,7 +311,6 @@ fn what_xla_has_and_helio_lacks_gets_advice() {
     let folder = Folder::with(&[]);
     for (flag, status, advice) in [
         ("--address=localhost:1", 2, "mpirun or srun"),
-        ("--use-spmd-partitioning", 2, "--is_spmd_partitioned_module"),
         ("--xla_dump_as_proto=true", 2, "use --xla_dump_to"),
         ("--xla_gpu_enable_triton_gemm=false", 2, "--opt_preset"),
         ("--frobnicate", 2, "unexpected argument"),

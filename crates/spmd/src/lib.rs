@@ -1,13 +1,13 @@
 //! Turns a module over whole arrays, some of which have shardings, into the one program that every device runs on its own
 //! parts. This crate goes from HLO to HLO, and knows no backend.
 //!
-//! The design follows Shardy's. Each op describes its dimensions as *factors* in a [rule](rules), much as an einsum does,
+//! The design follows Shardy's. Each op describes its dimensions as *factors* in a rule, much as an einsum does,
 //! and both of the steps below work on those factors.
 //!
-//! 1. [`import`] inlines the calls, takes the tuples apart, and reads the [`annotations`] into a [`graph`].
-//! 2. [`propagate`] spreads the shardings that were given to all other arrays.
-//! 3. [`emit`] writes each op for one device. It [chooses](choose) how the op's factors are divided, and
-//!    [reshards](reshard) the operands that are divided otherwise.
+//! 1. `import` inlines the calls, takes the tuples apart, and reads the annotations into a graph.
+//! 2. `propagate` spreads the shardings that were given to all other arrays.
+//! 3. `emit` writes each op for one device. It chooses how the op's factors are divided, and
+//!    reshards the operands that are divided otherwise.
 //!
 //! A dimension of size `n` that is split `k` ways has `n.div_ceil(k)` elements on every device. So the last parts may end
 //! in *padding*, whose values mean nothing. An op that would combine padding with real elements masks it first.
