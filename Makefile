@@ -32,6 +32,5 @@ gpu-bundle: llvm
 llvm:
 	@scripts/install_llvm.sh
 
-# libclang generates the bindings of MPI.
 mpi:
-	@scripts/install_packages.sh libopenmpi-dev openmpi-bin libclang1-22 libclang-common-22-dev
+	@scripts/install_packages.sh openmpi-bin

@@ -3,12 +3,12 @@
 //! It starts itself under `mpirun`. The two take turns, so that a busy machine slows both alike.
 
 use std::env;
+use std::ffi::{c_int, c_void};
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
-use collectives_mpi::mpi::collective::{CommunicatorCollectives, SystemOperation};
-use collectives_mpi::mpi::topology::SimpleCommunicator;
 use helio::{Buffer, Client, Cluster, CompileOptions, ExecuteOptions, Module};
+use libloading::os::unix::Library;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -18,6 +18,24 @@ const ROUNDS: usize = 25;
 
 const MPIRUN: &str = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,vader \
     --mca oob_tcp_if_include lo -n 2";
+
+/// Sums with Open MPI's own all-reduce.
+///
+/// # Safety
+/// Open MPI is running, and no other thread calls it meanwhile.
+unsafe fn mpi_all_reduce(input: &[f32], output: &mut [f32]) -> Result<(), Failure> {
+    type Handle = *mut c_void;
+    type AllReduce = unsafe extern "C" fn(*const f32, *mut f32, c_int, Handle, Handle, Handle) -> c_int;
+    let (library, count) = (Library::this(), input.len().min(output.len()).try_into()?);
+    // SAFETY: the function has this type, and Open MPI's handles are the addresses of these globals.
+    let status = unsafe {
+        let handle = |name: &str| library.get::<Handle>(name).map(|global| *global);
+        let (float, sum, world) =
+            (handle("ompi_mpi_float")?, handle("ompi_mpi_op_sum")?, handle("ompi_mpi_comm_world")?);
+        library.get::<AllReduce>("MPI_Allreduce")?(input.as_ptr(), output.as_mut_ptr(), count, float, sum, world)
+    };
+    if status == 0 { Ok(()) } else { Err("MPI_Allreduce failed".into()) }
+}
 
 fn median_ms(times: &mut [Duration]) -> f64 {
     times.sort();
@@ -42,16 +60,17 @@ fn main() -> Result<ExitCode, Failure> {
     let operand = Buffer::from_slice(&[LENGTH], &values)?;
 
     let mut times = cluster.run(cluster.size(), vec![operand.try_clone()?], |device, mut expected| {
-        let (options, world) = (device.options(ExecuteOptions::default()), SimpleCommunicator::world());
+        let options = device.options(ExecuteOptions::default());
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for _ in 0..WARM_UPS + ROUNDS {
-            world.barrier();
+            device.barrier("timing")?;
             let start = Instant::now();
-            world.all_reduce_into(operand.as_slice::<f32>()?, expected.as_mut_slice::<f32>()?, SystemOperation::sum());
-            world.barrier();
+            // SAFETY: the cluster has started MPI, and calls it only during its own exchanges.
+            unsafe { mpi_all_reduce(operand.as_slice()?, expected.as_mut_slice()?) }?;
+            device.barrier("timing")?;
             let middle = Instant::now();
             let results = executable.execute(vec![(&operand).into()], &options)?;
-            world.barrier();
+            device.barrier("timing")?;
             ours.push(middle.elapsed());
             theirs.push(middle - start);
             assert!(results[0].as_bytes() == expected.as_bytes(), "the sums differ");

@@ -1,6 +1,8 @@
 //! Running on several devices, in one process or across an MPI job.
 
-use std::env;
+mod launcher;
+
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
@@ -8,13 +10,13 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use collectives::{Endpoint, Network, Threads};
+use collectives::{Endpoint, Layout, Run};
 use executable::Communicator;
 
 use crate::queue::{Job, Queue, run_together};
 use crate::{Error, ErrorKind, ExecuteOptions};
 
-/// Each device has a thread, and each pair of them an MPI tag.
+/// Each device has a thread.
 const MAX_LOCAL_DEVICES: usize = 1024;
 
 /// How often a run looks for a device that outlives a failure.
@@ -47,8 +49,8 @@ type StuckHandler = dyn Fn(&Error) + Send + Sync;
 /// # Ok::<(), Failure>(())
 /// ```
 pub struct Cluster {
-    /// The MPI job's network. Without one, each run gets a new network of threads, so a failure affects only that run.
-    job: Option<Arc<dyn Network>>,
+    /// This process's part in the MPI job. Without one, a failure affects only the run that it happens in.
+    job: Option<Arc<collectives::Job>>,
     timeout: Duration,
     on_stuck: Option<Box<StuckHandler>>,
     /// The threads that earlier runs have used. A run takes its own out, so that concurrent runs never share one.
@@ -76,21 +78,11 @@ impl Cluster {
 
     /// The MPI job if `mpirun` or `srun` started this process as one of several, and otherwise this process alone.
     ///
-    /// It starts MPI, so it needs the feature `mpi` and can be called once. Dropping it ends MPI. After a failure the
-    /// process should exit, as MPI cannot recover.
+    /// It loads and starts MPI, so it needs the feature `mpi` and can be called once. Dropping it ends MPI. After a
+    /// failure the process should exit, as MPI cannot recover.
     pub fn from_launcher(timeout: Duration) -> Result<Self, Error> {
-        let count = |name: &str| env::var(name).ok()?.parse::<usize>().ok();
-        // Slurm sets its variable in a job step, and not for the batch script that starts the step.
-        let launched = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"].into_iter().find_map(count);
-        let Some(launched @ 2..) = launched else { return Ok(Self::local(timeout)) };
-        let job = start_mpi(timeout).map_err(|cause| failed(format!("{launched} processes were launched: {cause}")))?;
-        if job.size() != launched {
-            let size = job.size();
-            return Err(failed(format!(
-                "{launched} processes were launched, but MPI joined {size}; srun needs --mpi=pmix"
-            )));
-        }
-        Ok(Self { job: Some(job), timeout, on_stuck: None, idle_queues: Mutex::default() })
+        let job = launcher::join(timeout).map_err(failed)?.map(|network| Arc::new(collectives::Job::new(network)));
+        Ok(Self { job, ..Self::local(timeout) })
     }
 
     /// Has `handler` called if a device is still computing one timeout after the run has failed. Its thread cannot be
@@ -102,12 +94,12 @@ impl Cluster {
 
     /// The number of this process, from zero.
     pub fn rank(&self) -> usize {
-        self.job.as_ref().map_or(0, |job| job.rank())
+        self.job.as_ref().map_or(0, |job| job.network().rank())
     }
 
     /// The number of processes.
     pub fn size(&self) -> usize {
-        self.job.as_ref().map_or(1, |job| job.size())
+        self.job.as_ref().map_or(1, |job| job.network().size())
     }
 
     /// The devices of this process: an equal, contiguous share. They are numbered
@@ -129,12 +121,12 @@ impl Cluster {
         Ok(self.rank() * share..(self.rank() + 1) * share)
     }
 
-    fn network(&self) -> Arc<dyn Network> {
-        self.job.clone().unwrap_or_else(|| Arc::new(Threads::default()))
+    fn process(&self) -> Endpoint {
+        Endpoint::of_process(self.job.clone(), 0..self.size(), self.timeout)
     }
 
-    fn process(&self) -> Endpoint {
-        Endpoint::of_process(self.network(), self.timeout)
+    pub(crate) fn begin(&self, layout: Arc<Layout>) -> Arc<Run> {
+        Arc::new(Run::new(layout, self.job.clone(), self.timeout))
     }
 
     /// Calls `work` for all devices of this process at once, each on a thread of its own and with its own element of
@@ -148,15 +140,27 @@ impl Cluster {
         inputs: Vec<I>,
         work: impl Fn(&Participant, I) -> Result<T, E> + Sync,
     ) -> Result<Vec<T>, E> {
-        let (devices, network) = (self.local_devices(device_count)?, self.network());
+        let share = self.local_devices(device_count)?.len();
+        let layout = Layout::new((0..device_count).map(|device| device / share), self.rank());
+        let results = self.run_local_devices(Arc::new(layout), inputs, work)?;
+        self.any("the end of the run", false)?;
+        Ok(results)
+    }
+
+    /// Like [`run`](Self::run) for any layout that has a device in this process, and without the wait at the end.
+    pub(crate) fn run_local_devices<I: Send, T: Send, E: From<Error> + Display + Send>(
+        &self,
+        layout: Arc<Layout>,
+        inputs: Vec<I>,
+        work: impl Fn(&Participant, I) -> Result<T, E> + Sync,
+    ) -> Result<Vec<T>, E> {
+        let (devices, run) = (layout.local_devices(), self.begin(Arc::clone(&layout)));
         if inputs.len() != devices.len() {
             return Err(failed(format!("{} inputs were given for {} devices", inputs.len(), devices.len())).into());
         }
         let first_to_fail = OnceLock::new();
         let drive = |local_index: usize, input: I| {
-            let endpoint =
-                Endpoint::of_device(network.clone(), devices.start + local_index, devices.len(), self.timeout);
-            let participant = Participant { endpoint: Arc::new(endpoint), local_index };
+            let participant = Participant::new(&run, local_index);
             let outcome = panic::catch_unwind(AssertUnwindSafe(|| work(&participant, input)));
             let reason: &dyn Display = match &outcome {
                 Ok(Ok(_)) => return outcome,
@@ -167,11 +171,11 @@ impl Cluster {
             participant.endpoint.fail(reason);
             outcome
         };
-        let on_stuck = self.on_stuck.as_deref().filter(|_| device_count > 1);
+        let on_stuck = self.on_stuck.as_deref().filter(|_| devices.len() > 1 || self.size() > 1);
         let queues = self.take_queues(devices.len() - 1 + usize::from(on_stuck.is_some())).inspect_err(|error| {
-            network.fail(&error.to_string());
+            run.fail(&error.to_string());
         })?;
-        let mut outcomes: Vec<_> = devices.clone().map(|_| None).collect();
+        let mut outcomes: Vec<_> = devices.iter().map(|_| None).collect();
         let (running, all_ended) = mpsc::channel::<()>();
         let job = |(index, (input, outcome)): (usize, (I, _))| -> Job<'_> {
             let (drive, running, outcome): (_, _, &mut Option<_>) = (&drive, running.clone(), outcome);
@@ -182,8 +186,8 @@ impl Cluster {
         };
         let mut jobs: Vec<_> = inputs.into_iter().zip(&mut outcomes).enumerate().map(job).collect();
         drop(running);
-        let (first, network) = (jobs.remove(0), &*network);
-        jobs.extend(on_stuck.map(|handler| Box::new(move || self.watch(network, &all_ended, handler)) as Job<'_>));
+        let (first, run) = (jobs.remove(0), &*run);
+        jobs.extend(on_stuck.map(|handler| Box::new(move || self.watch(run, &all_ended, handler)) as Job<'_>));
         run_together(&queues, jobs, first);
         self.idle_queues().extend(queues);
         let mut results: Vec<_> = outcomes
@@ -193,9 +197,7 @@ impl Cluster {
         if let Some(&index) = first_to_fail.get() {
             results.swap(0, index);
         }
-        let results = results.into_iter().collect::<Result<_, _>>()?;
-        self.any("the end of the run", false)?;
-        Ok(results)
+        results.into_iter().collect()
     }
 
     fn idle_queues(&self) -> MutexGuard<'_, Vec<Queue>> {
@@ -214,10 +216,10 @@ impl Cluster {
     }
 
     /// Calls `handler` if the devices have not all ended one timeout after a failure.
-    fn watch(&self, network: &dyn Network, all_ended: &mpsc::Receiver<()>, handler: &StuckHandler) {
+    fn watch(&self, run: &Run, all_ended: &mpsc::Receiver<()>, handler: &StuckHandler) {
         let mut failed_at = None;
         while all_ended.recv_timeout(WATCH_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-            if let Some(reason) = network.failure()
+            if let Some(reason) = run.failure()
                 && failed_at.get_or_insert_with(Instant::now).elapsed() > self.timeout
             {
                 return handler(&failed(format!("{reason}; a device was still computing {:?} later", self.timeout)));
@@ -228,12 +230,17 @@ impl Cluster {
     /// Fails on every rank unless all give the same value, such as an executable's fingerprint. The message lists which
     /// ranks hold what.
     pub fn agree(&self, what: &str, value: impl Display) -> Result<(), Error> {
-        let (process, step) = (self.process(), format!("comparing the {what}"));
-        let values = process.gather(&step, value.to_string().as_bytes()).map_err(failed)?;
-        let differences = process.broadcast(&step, differences(&values).into_bytes()).map_err(failed)?;
-        if differences.is_empty() {
+        self.agree_among(&Vec::from_iter(0..self.size()), what, &value.to_string())
+    }
+
+    pub(crate) fn agree_among(&self, ranks: &[usize], what: &str, value: &str) -> Result<(), Error> {
+        let process = Endpoint::of_process(self.job.clone(), ranks.iter().copied(), self.timeout);
+        let step = format!("comparing the {what}");
+        if process.is_unanimous(&step, blake3::hash(value.as_bytes()).into()).map_err(failed)? {
             return Ok(());
         }
+        let values = process.gather(&step, value.as_bytes()).map_err(failed)?;
+        let differences = process.broadcast(&step, differences(ranks, &values).into_bytes()).map_err(failed)?;
         // Without this, one rank's notice of its failure could reach another before the list does.
         _ = process.any(&step, false);
         Err(failed(format!("the ranks differ in their {what}: {}", String::from_utf8_lossy(&differences))))
@@ -260,38 +267,29 @@ impl Cluster {
     }
 }
 
-#[cfg(feature = "mpi")]
-fn start_mpi(timeout: Duration) -> Result<Arc<dyn Network>, String> {
-    Ok(Arc::new(collectives_mpi::Mpi::start(timeout)?))
-}
-
-#[cfg(not(feature = "mpi"))]
-fn start_mpi(_: Duration) -> Result<Arc<dyn Network>, String> {
-    Err("this build of Helio cannot join them; build it with `--features mpi`".into())
-}
-
-/// Which ranks hold each value; nothing if all hold one.
-fn differences(values: &[Vec<u8>]) -> String {
-    if values.iter().all(|value| *value == values[0]) {
-        return String::new();
-    }
-    let mut ranks = Vec::from_iter(0..values.len());
-    ranks.sort_by_key(|&rank| &values[rank]);
-    let mut holders: Vec<&[usize]> = ranks.chunk_by(|&a, &b| values[a] == values[b]).collect();
-    holders.sort();
+/// Which of the `ranks` hold each of the `values`.
+fn differences(ranks: &[usize], values: &[Vec<u8>]) -> String {
+    let mut holders: BTreeMap<&[u8], Vec<usize>> = BTreeMap::new();
+    values.iter().zip(ranks).for_each(|(value, &rank)| holders.entry(value).or_default().push(rank));
+    let mut holders = Vec::from_iter(holders);
+    holders.sort_by_key(|(_, ranks)| ranks[0]);
     let span = |run: &[usize]| match run {
         [first, _, .., last] => format!("{first}-{last}"),
         _ => run.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
     };
-    let line = |ranks: &[usize]| {
+    let line = |(value, ranks): (&[u8], Vec<usize>)| {
         let spans = ranks.chunk_by(|a, b| a + 1 == *b).map(span).collect::<Vec<_>>().join(", ");
-        let value = String::from_utf8_lossy(&values[ranks[0]]);
+        let value = String::from_utf8_lossy(value);
         if ranks.len() == 1 { format!("rank {spans} has {value}") } else { format!("ranks {spans} have {value}") }
     };
     holders.into_iter().map(line).collect::<Vec<_>>().join("; ")
 }
 
 impl Participant {
+    pub(crate) fn new(run: &Arc<Run>, local_index: usize) -> Self {
+        Self { endpoint: Arc::new(run.endpoint(local_index)), local_index }
+    }
+
     /// The device's number, which is `replica * num_partitions + partition`.
     pub fn device(&self) -> usize {
         self.endpoint.device()
@@ -334,8 +332,8 @@ impl fmt::Debug for Participant {
 mod tests {
     #[test]
     fn differences_list_the_ranks_of_each_value() {
-        let of = |values: &str| super::differences(&values.bytes().map(|value| vec![value]).collect::<Vec<_>>());
-        assert_eq!(of("aaa"), "");
-        assert_eq!(of("bbbacbbc"), "ranks 0-2, 5, 6 have b; rank 3 has a; ranks 4, 7 have c");
+        let values = Vec::from_iter("bbbacbbc".bytes().map(|value| vec![value]));
+        let text = super::differences(&[0, 1, 2, 3, 4, 5, 6, 9], &values);
+        assert_eq!(text, "ranks 0-2, 5, 6 have b; rank 3 has a; ranks 4, 9 have c");
     }
 }

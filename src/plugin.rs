@@ -1,5 +1,7 @@
 //! What the PJRT plugin needs beyond the stable interface. Nothing here is stable.
 
+mod assignment;
+
 pub use cpu_backend::KernelCache;
 pub use executable::{Promise, catch_panic};
 pub use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
@@ -11,6 +13,7 @@ pub use spmd::{Gathered, OpenPorts, UserCall, UserProgram};
 
 use hlo_ir::sharding::{Placement, Replication, Sharding};
 
+pub use self::assignment::{Assignment, RunQueue, all_gather, announce_exit};
 use crate::module::mlir;
 use crate::profiling::{ProfileOptions, Subject, XProfProfiler};
 use crate::{Client, Compiled, Device, Error, Executable, Module};

@@ -5,6 +5,7 @@ JAX picks lowering rules, callbacks, donation and its cache by a backend's name,
 
 from __future__ import annotations
 
+import atexit
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ import threading
 from typing import Any
 
 import jax
-from jax._src import custom_partitioning, xla_bridge
+from jax._src import custom_partitioning, distributed, xla_bridge
 from jaxlib import _profiler, xla_client
 
 from helio_jax import _callbacks, _ffi, library_path
@@ -27,7 +28,7 @@ def take_over(platforms: list[str]) -> None:
     _callbacks.install()
     _ffi.install()
     threading.Thread(target=_follow_interrupts, name="helio-interrupts", daemon=True).start()
-    xla_bridge.register_backend_factory("xla", xla_bridge.make_cpu_client)
+    xla_bridge.register_backend_factory("xla", _make_xla_client)
     xla_bridge.register_backend_factory("cpu", _make_client, fail_quietly=False)
     xla_bridge._alias_to_platforms["helio"] = ["cpu"]
     renamed = [{"helio": "cpu", "cpu": "xla"}.get(platform, platform) for platform in platforms]
@@ -44,7 +45,19 @@ def _register_custom_partitioning(api: Any) -> None:
     )
 
 
+def _make_xla_client() -> Any:
+    if distributed.global_state.client is None:
+        return xla_bridge.make_cpu_client()
+    # XLA's own client would connect the processes a second time, through Gloo, whether or not the program uses it.
+    count = jax.config.jax_num_cpu_devices
+    return xla_client.make_cpu_client(
+        asynchronous=jax.config.read("jax_cpu_enable_async_dispatch"), num_devices=count if count >= 0 else None
+    )
+
+
 def _make_client() -> Any:
+    # This runs before JAX's own handler, which would wait for processes that are waiting for this one in a collective.
+    atexit.register(require, Function.LEAVE_JOB)
     # A client that knows the extension for layouts parses a layout's text for each array that NumPy reads, and one that
     # does not takes the array as row-major, which it is. Executables look the extension up themselves, and need it.
     require(Function.OFFER_LAYOUTS, False)

@@ -23,6 +23,7 @@ class Function(enum.IntEnum):
     WAIT_FOR_INTERRUPT = 4
     STOP_LONG_EXECUTIONS = 5
     OFFER_LAYOUTS = 6
+    LEAVE_JOB = 7
 
 
 class _Extension(ctypes.Structure):

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use helio::{Buffer, Cluster, CompileOptions, ExecuteOptions, Observer, Participant};
 
-use crate::collectives::{Failure, on_simulated_gpu};
+use crate::collectives::{Failure, every_way, on_simulated_gpu};
 use crate::support::compiled;
 
 const SUM: &str = "HloModule m, replica_count=3
@@ -45,22 +45,33 @@ fn a_device_that_never_arrives_is_named_with_the_collective() {
 
 #[test]
 fn devices_in_different_collectives_do_not_mix_their_data() {
-    let text = "HloModule m, replica_count=2
-        sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }
-        adds { x = f32[2] parameter(0)  total = f32[2] all-reduce(x), mode=cross_replica, to_apply=sum }
-        swaps { x = f32[2] parameter(0)  other = f32[2] collective-permute(x), source_target_pairs={{0,1},{1,0}} }
-        ENTRY main { x = f32[2] parameter(0)  id = u32[] replica-id()  branch = s32[] convert(id)
-            r = f32[2] conditional(branch, x, x), branch_computations={adds, swaps} }";
-    let executable = compiled(text, &CompileOptions::default());
-    let work = |device: &Participant, ()| -> Result<_, Failure> {
-        let arguments = vec![Buffer::from_slice(&[2], &[1f32, 2.0])?.into()];
-        Ok(executable.execute(arguments, &device.options(ExecuteOptions::default()))?)
-    };
-    let error = Cluster::local(Duration::from_millis(300)).run(2, vec![(); 2], work).unwrap_err().to_string();
-    assert!(
-        error.contains("total: no answer from device 1") || error.contains("other: no answer from device 0"),
-        "{error}"
-    );
+    let (sum, swap) = ("all-reduce(x), to_apply=sum", "collective-permute(x), source_target_pairs={{0,1},{1,0}}");
+    let on_channel = |channel: usize| format!("{sum}, channel_id={channel}");
+    for [first, second] in [
+        [sum, swap],
+        [sum, "all-reduce(x), to_apply=max"],
+        [sum, "f32[4] all-gather(x), dimensions={0}  part = slice(z), slice={[1:3]}"],
+        [&on_channel(1), &on_channel(2)],
+        [swap, &format!("s32[2] convert(x)  other = {}  back = f32[2] convert(other)", swap.replace("(x)", "(z)"))],
+    ] {
+        let text = format!(
+            "HloModule m, replica_count=2
+            sum {{ a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }}
+            max {{ a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] maximum(a, b) }}
+            first {{ x = f32[2] parameter(0)  y = {first} }}
+            second {{ x = f32[2] parameter(0)  z = {second} }}
+            ENTRY main {{ x = f32[2] parameter(0)  id = u32[] replica-id()  branch = s32[] convert(id)
+                r = f32[2] conditional(branch, x, x), branch_computations={{first, second}} }}"
+        );
+        for executable in every_way(&text) {
+            let work = |device: &Participant, ()| -> Result<_, Failure> {
+                let arguments = vec![Buffer::from_slice(&[2], &[1f32, 2.0])?.into()];
+                Ok(executable.execute(arguments, &device.options(ExecuteOptions::default()))?)
+            };
+            let error = Cluster::local(Cluster::DEFAULT_TIMEOUT).run(2, vec![(); 2], work).unwrap_err().to_string();
+            assert!(error.ends_with("is in a different collective"), "{second}: {error}");
+        }
+    }
 }
 
 #[test]

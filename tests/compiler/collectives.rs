@@ -20,7 +20,7 @@ pub(crate) fn on_simulated_gpu(text: &str) -> Box<dyn Executable> {
     Client::new(Device::simulated_gpu()).compile(parse(text), &CompileOptions::default()).unwrap()
 }
 
-fn every_way(text: &str) -> Vec<Box<dyn Executable>> {
+pub(crate) fn every_way(text: &str) -> Vec<Box<dyn Executable>> {
     let mut all = vec![Client::cpu().interpret(parse(text)).unwrap()];
     all.extend(PRESETS.map(|preset| compiled(text, &CompileOptions::new(preset))));
     all.push(on_simulated_gpu(text));
@@ -95,7 +95,7 @@ fn a_collective_stays_in_its_branch_even_if_nothing_uses_it() {
 }
 
 /// Small whole numbers keep every sum exact, so all ways must agree to the bit.
-fn assert_all_ways_agree(text: &str, devices: usize) {
+pub(crate) fn assert_all_ways_agree(text: &str, devices: usize) {
     let mut random = Random::new(3);
     let inputs: Vec<_> = (0..devices).map(|_| arguments(text, || random.between(0, 3) as f64)).collect();
     let results: Vec<_> = every_way(text).iter().map(|executable| run_on_all(&**executable, &inputs)).collect();

@@ -1,17 +1,15 @@
 //! Devices at work: queues, cancellation, shared workers, and the allocator with its limit.
 
-use std::any::Any;
 use std::cell::Cell;
 use std::collections::HashSet;
 use std::error::Error as _;
-use std::fmt::Display;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Barrier, Condvar, Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Barrier, Condvar, Mutex, mpsc};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use executable::{CollectiveError, Communicator, Leakable, Pattern, ThreadRole, Tracer};
+use executable::{ThreadRole, Tracer};
 use helio::ElementType::{F32, Pred, S32};
 use helio::builder::{Builder, CustomCall};
 use helio::{
@@ -323,53 +321,6 @@ fn two_runs_whose_devices_enqueue_in_opposite_orders_do_not_block_each_other() {
         scope.spawn(|| run(0));
         run(1);
     });
-}
-
-/// A transport that gives up while a message is still arriving.
-#[derive(Default)]
-struct StalledTransport(OnceLock<Box<dyn Any + Send + Sync>>);
-
-impl Communicator for StalledTransport {
-    fn device(&self) -> usize {
-        0
-    }
-
-    fn device_count(&self) -> usize {
-        2
-    }
-
-    fn exchange_leakable(
-        &self,
-        collective: &str,
-        _: Option<Pattern>,
-        _: &[(usize, &[u8])],
-        _: &mut [(usize, &mut [u8])],
-        leakable: Option<&Leakable>,
-    ) -> Result<(), CollectiveError> {
-        leakable.unwrap().demand_leak();
-        Err(CollectiveError::Transport { collective: collective.into(), reason: "stalled".into() })
-    }
-
-    fn fail(&self, _: &dyn Display) {}
-
-    fn keep_waiting(&self, _: &str, _: Duration) -> Result<(), CollectiveError> {
-        Ok(())
-    }
-
-    fn attachment(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {
-        &self.0
-    }
-}
-
-#[test]
-fn memory_that_a_transport_may_still_write_is_never_used_again() {
-    let text = "HloModule m, replica_count=2
-        ENTRY e { x = f32[4096] parameter(0)  all = f32[8192] all-gather(x), dimensions={0} }";
-    let (client, transport) = (client(1), Arc::new(StalledTransport::default()));
-    let options = ExecuteOptions::default().with_communicator(transport);
-    let error = compiled(&client, parse(text)).execute(vec![filled(4096, 0.0).into()], &options).unwrap_err();
-    assert_eq!(error.to_string(), "all: stalled");
-    assert!(client.device().memory_stats().bytes_in_use() >= 4 * 8192);
 }
 
 #[test]

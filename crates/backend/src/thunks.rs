@@ -3,8 +3,9 @@
 use std::fmt::Debug;
 use std::slice;
 
-use buffer_plan::{Placement, Region, Step, StepKind};
+use buffer_plan::{Placement, Region, Step, StepKind, ValueId};
 use runtime_core::{KernelCall, Slice, Thunk, ThunkKind};
+use rustc_hash::FxHashMap;
 
 use crate::Origins;
 use crate::lower::slice_of;
@@ -29,48 +30,85 @@ pub trait ThunkEmitter {
 
 /// Returns the thunks for `steps`, and records in `origins` which instructions each leaf computes.
 pub fn emit_thunks<E: ThunkEmitter>(
-    mut steps: &[Step<E::Work>],
+    steps: &[Step<E::Work>],
     placement: &Placement,
     emitter: &mut E,
     origins: &mut Origins,
 ) -> Vec<Thunk<E::Op>> {
-    let mut thunks = Vec::new();
-    while let Some(step) = steps.first() {
-        if let Some((count, op)) = emitter.merge_leading(steps, placement) {
-            let last = &steps[count - 1].name;
-            let name = if *last == step.name { last.to_string() } else { format!("{}..{last}", step.name) };
-            thunks.push(Thunk { name, kind: op.into() });
-            origins.add_thunks(&steps[..count], 1);
+    let (mut thunks, mut overlaps) = (Vec::new(), Overlaps::default());
+    // A merged run must not reach past a step after which a collective is awaited.
+    for mut steps in steps.split_inclusive(|step| step.awaited().next().is_some()) {
+        let last = steps.last();
+        while !steps.is_empty() {
+            let count = emit_leading(steps, placement, emitter, origins, &mut thunks);
+            overlaps.note_start(&steps[0], &thunks);
             steps = &steps[count..];
-            continue;
         }
-        let mut inner = |region: &Region<E::Work>| emit_thunks(&region.steps, placement, emitter, origins);
-        let kinds = match &step.kind {
-            StepKind::Operation(work) => emitter.operation(work, placement),
-            StepKind::Copy { from, .. } if placement.of(*from).size_bytes == 0 => Vec::new(),
-            StepKind::Copy { from, to } => {
-                vec![ThunkKind::Copy { from: slice_of(placement, *from), to: slice_of(placement, *to) }]
-            }
-            StepKind::Loop { body, trips: Some(trips), .. } if E::REPEATS_COUNTED_LOOPS => {
-                vec![ThunkKind::Repeat { trips: *trips, body: inner(body) }]
-            }
-            StepKind::Loop { condition, body, .. } => vec![ThunkKind::While {
-                condition: inner(condition),
-                predicate: slice_of(placement, condition.results[0]),
-                body: inner(body),
-            }],
-            StepKind::Conditional { selector, branches } => vec![ThunkKind::Conditional {
-                index: slice_of(placement, *selector),
-                branches: branches.iter().map(inner).collect(),
-            }],
-        };
-        if step.regions().is_empty() {
-            origins.add_thunks(slice::from_ref(step), kinds.len());
-        }
-        thunks.extend(kinds.into_iter().map(|kind| Thunk { name: step.name.to_string(), kind }));
-        steps = &steps[1..];
+        last.into_iter().flat_map(Step::awaited).for_each(|output| overlaps.note_end(output, &mut thunks));
     }
     thunks
+}
+
+/// For the output of each collective, the position of its thunk.
+#[derive(Default)]
+struct Overlaps(FxHashMap<ValueId, usize>);
+
+impl Overlaps {
+    fn note_start<W, Op>(&mut self, step: &Step<W>, thunks: &[Thunk<Op>]) {
+        if step.is_asynchronous() {
+            self.0.extend(step.written().map(|output| (output, thunks.len() - 1)));
+        }
+    }
+
+    fn note_end<Op>(&mut self, output: ValueId, thunks: &mut [Thunk<Op>]) {
+        let (position, last) = (self.0[&output], thunks.len() - 1);
+        if let ThunkKind::Collective(collective) = &mut thunks[position].kind {
+            collective.overlapped_thunks = last - position;
+        }
+    }
+}
+
+/// Adds the thunks of the first step, or of the first few if they merge. Returns how many steps that took.
+fn emit_leading<E: ThunkEmitter>(
+    steps: &[Step<E::Work>],
+    placement: &Placement,
+    emitter: &mut E,
+    origins: &mut Origins,
+    thunks: &mut Vec<Thunk<E::Op>>,
+) -> usize {
+    let step = &steps[0];
+    if let Some((count, op)) = emitter.merge_leading(steps, placement) {
+        let last = &steps[count - 1].name;
+        let name = if *last == step.name { last.to_string() } else { format!("{}..{last}", step.name) };
+        thunks.push(Thunk { name, kind: op.into() });
+        origins.add_thunks(&steps[..count], 1);
+        return count;
+    }
+    let mut inner = |region: &Region<E::Work>| emit_thunks(&region.steps, placement, emitter, origins);
+    let kinds = match &step.kind {
+        StepKind::Operation(work) => emitter.operation(work, placement),
+        StepKind::Copy { from, .. } if placement.of(*from).size_bytes == 0 => Vec::new(),
+        StepKind::Copy { from, to } => {
+            vec![ThunkKind::Copy { from: slice_of(placement, *from), to: slice_of(placement, *to) }]
+        }
+        StepKind::Loop { body, trips: Some(trips), .. } if E::REPEATS_COUNTED_LOOPS => {
+            vec![ThunkKind::Repeat { trips: *trips, body: inner(body) }]
+        }
+        StepKind::Loop { condition, body, .. } => vec![ThunkKind::While {
+            condition: inner(condition),
+            predicate: slice_of(placement, condition.results[0]),
+            body: inner(body),
+        }],
+        StepKind::Conditional { selector, branches } => vec![ThunkKind::Conditional {
+            index: slice_of(placement, *selector),
+            branches: branches.iter().map(inner).collect(),
+        }],
+    };
+    if step.regions().is_empty() {
+        origins.add_thunks(slice::from_ref(step), kinds.len());
+    }
+    thunks.extend(kinds.into_iter().map(|kind| Thunk { name: step.name.to_string(), kind }));
+    1
 }
 
 /// One line for each thunk, for `--xla_dump_to`. `describe_op` gives the text of the platform's own operations.

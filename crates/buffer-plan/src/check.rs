@@ -1,6 +1,6 @@
 //! Proves a plan right by tracing which value each byte holds. It shares no reasoning with the planner.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Dataflow, Home, Location, Placement, Region, Step, StepKind, ValueId};
 
@@ -80,7 +80,14 @@ impl Memory<'_> {
     }
 
     fn region<T>(&mut self, region: &Region<T>) -> Result<(), PlanError> {
-        region.steps.iter().try_for_each(|step| self.step(step))?;
+        let mut unfinished: BTreeSet<ValueId> = region.steps.iter().flat_map(Step::awaited).collect();
+        for step in &region.steps {
+            for value in step.reads.iter().copied().chain(step.writes.iter().filter_map(|write| write.updates)) {
+                require(!unfinished.contains(&value), value, "is read before it is awaited")?;
+            }
+            self.step(step)?;
+            step.awaited().for_each(|value| _ = unfinished.remove(&value));
+        }
         self.read(region.results.iter().copied())
     }
 
@@ -92,7 +99,7 @@ impl Memory<'_> {
             require(home.is_writable() && fits, write.value, "is in memory that may not be written")?;
             self.same_place(write.updates, [write.value])?;
         }
-        let mut must_survive = Vec::new();
+        let mut must_survive: Vec<ValueId> = step.awaits.concat();
         match &step.kind {
             StepKind::Operation(_) | StepKind::Copy { .. } => {
                 let is_given_up = |read: &ValueId| {

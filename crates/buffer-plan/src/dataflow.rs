@@ -86,6 +86,10 @@ pub struct Step<T> {
     pub(crate) writes: Vec<Write>,
     /// Such steps keep their order among themselves.
     pub(crate) has_side_effect: bool,
+    /// Whether it may go on while later steps run, as a collective does.
+    pub(crate) is_asynchronous: bool,
+    /// The input and the output of each asynchronous step that ends only after this one.
+    pub(crate) awaits: Vec<[ValueId; 2]>,
 }
 
 pub enum StepKind<T> {
@@ -109,6 +113,10 @@ pub enum StepKind<T> {
 }
 
 impl<T> Step<T> {
+    fn new(name: Arc<str>, kind: StepKind<T>, reads: Vec<ValueId>, writes: Vec<Write>, has_side_effect: bool) -> Self {
+        Self { name, origin: None, kind, reads, writes, has_side_effect, is_asynchronous: false, awaits: Vec::new() }
+    }
+
     pub fn operation(
         name: Arc<str>,
         payload: T,
@@ -118,7 +126,7 @@ impl<T> Step<T> {
     ) -> Self {
         reads.sort_unstable();
         reads.dedup();
-        Self { name, origin: None, kind: StepKind::Operation(payload), reads, writes, has_side_effect }
+        Self::new(name, StepKind::Operation(payload), reads, writes, has_side_effect)
     }
 
     /// Each of `writes` is the final value of a variable, and updates its initial value.
@@ -132,24 +140,33 @@ impl<T> Step<T> {
         let (reads, has_side_effect) = outer_uses([&condition, &body], &variables, Vec::new());
         let trips = trips.filter(|_| condition.steps.iter().all(|step| !step.has_side_effect));
         let kind = StepKind::Loop { variables, condition, body, trips };
-        Self { name, origin: None, kind, reads, writes, has_side_effect }
+        Self::new(name, kind, reads, writes, has_side_effect)
     }
 
     pub fn conditional(name: Arc<str>, selector: ValueId, branches: Vec<Region<T>>, results: &[ValueId]) -> Self {
         let (reads, has_side_effect) = outer_uses(&branches, &[], vec![selector]);
         let writes = results.iter().map(|&value| Write::new(value, None)).collect();
-        Self { name, origin: None, kind: StepKind::Conditional { selector, branches }, reads, writes, has_side_effect }
+        Self::new(name, StepKind::Conditional { selector, branches }, reads, writes, has_side_effect)
     }
 
     pub(crate) fn copy(from: ValueId, to: ValueId) -> Self {
-        Self {
-            name: "copy".into(),
-            origin: None,
-            kind: StepKind::Copy { from, to },
-            reads: vec![from],
-            writes: vec![Write::new(to, None)],
-            has_side_effect: false,
-        }
+        Self::new("copy".into(), StepKind::Copy { from, to }, vec![from], vec![Write::new(to, None)], false)
+    }
+
+    /// Lets an operation go on while later steps run. It must have a side effect, one input and one new output.
+    pub fn make_asynchronous(&mut self) {
+        assert!(self.has_side_effect && self.reads.len() == 1 && self.writes.len() == 1, "it is a collective");
+        self.is_asynchronous = true;
+    }
+
+    pub fn is_asynchronous(&self) -> bool {
+        self.is_asynchronous
+    }
+
+    /// The outputs of the asynchronous steps that must be waited for after this step. One that no step awaits ends before
+    /// the next step starts.
+    pub fn awaited(&self) -> impl Iterator<Item = ValueId> {
+        self.awaits.iter().map(|&[_, output]| output)
     }
 
     pub fn reads(&self) -> &[ValueId] {
@@ -162,7 +179,8 @@ impl<T> Step<T> {
 
     /// Every value that must exist when the step begins, possibly more than once.
     pub(crate) fn uses(&self) -> impl Iterator<Item = ValueId> {
-        self.reads.iter().copied().chain(self.writes.iter().filter_map(|write| write.updates))
+        let updated = self.writes.iter().filter_map(|write| write.updates);
+        self.reads.iter().chain(self.awaits.as_flattened()).copied().chain(updated)
     }
 
     pub fn regions(&self) -> Vec<&Region<T>> {

@@ -8,6 +8,7 @@ mod assign;
 mod check;
 mod dataflow;
 mod offsets;
+mod overlap;
 mod schedule;
 
 pub use check::PlanError;

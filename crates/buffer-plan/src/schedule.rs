@@ -1,9 +1,11 @@
 //! Orders steps so that memory is freed early, and so that a value is read before it is overwritten in place.
+//! [`overlap`](crate::overlap) has the rules for asynchronous steps.
 
 use std::collections::BTreeSet;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::overlap::{self, InFlight};
 use crate::{Dataflow, Home, Region, Step, StepKind, ValueId};
 
 /// Among steps of one urgency the program's own order stands.
@@ -11,6 +13,8 @@ use crate::{Dataflow, Home, Region, Step, StepKind, ValueId};
 enum Urgency {
     FreesMemory,
     Ordinary,
+    /// It would wait for an asynchronous step that has had little time.
+    Waits,
     /// Running it now would force a copy of a value that other steps still read.
     Overwrites,
 }
@@ -42,6 +46,7 @@ fn schedule_region<T>(dataflow: &Dataflow, region: &mut Region<T>, replaces: &Fx
     let order = Scheduler::new(dataflow, region, replaces).order();
     let mut steps: Vec<Option<Step<T>>> = std::mem::take(&mut region.steps).into_iter().map(Some).collect();
     region.steps = order.into_iter().filter_map(|index| steps[index].take()).collect();
+    overlap::place_awaits(&mut region.steps, replaces);
 }
 
 struct Scheduler<'r, T> {
@@ -54,6 +59,11 @@ struct Scheduler<'r, T> {
     readers: FxHashMap<ValueId, BTreeSet<usize>>,
     ready: BTreeSet<(Urgency, usize)>,
     urgency_of_ready: Vec<Option<Urgency>>,
+    /// Side effects keep their order, so at most one asynchronous step is ready. It is not among `ready`.
+    ready_to_start: Option<usize>,
+    /// The last asynchronous step that was started ahead of its place in the program.
+    started_early: Option<usize>,
+    in_flight: InFlight,
 }
 
 impl<'r, T> Scheduler<'r, T> {
@@ -75,6 +85,9 @@ impl<'r, T> Scheduler<'r, T> {
             readers,
             ready: BTreeSet::new(),
             urgency_of_ready: vec![None; steps.len()],
+            ready_to_start: None,
+            started_early: None,
+            in_flight: InFlight::default(),
         }
     }
 
@@ -90,9 +103,14 @@ impl<'r, T> Scheduler<'r, T> {
         }
         (0..self.steps.len()).filter(|&index| waiting_for[index] == 0).for_each(|index| self.rank(index));
         let mut order = Vec::with_capacity(self.steps.len());
-        while let Some((_, index)) = self.ready.pop_first() {
+        while let Some(index) = self.next_start().or_else(|| Some(self.ready.pop_first()?.1)) {
             order.push(index);
             self.urgency_of_ready[index] = None;
+            for arrived in self.in_flight.advance(self.dataflow, &self.steps[index]) {
+                let readers = self.readers.get(&arrived).into_iter().flatten().copied();
+                let ready: Vec<usize> = readers.filter(|&reader| self.urgency_of_ready[reader].is_some()).collect();
+                ready.into_iter().for_each(|reader| self.rank(reader));
+            }
             for value in self.steps[index].uses() {
                 let readers = self.readers.get_mut(&value).expect("every use is listed");
                 let last = (readers.remove(&index) && readers.len() <= 1).then(|| readers.first().copied());
@@ -111,8 +129,28 @@ impl<'r, T> Scheduler<'r, T> {
         order
     }
 
+    /// An asynchronous step starts as soon as it can, but only one at a time runs ahead of its place in the program.
+    /// Otherwise a model would gather the weights of all its layers at the start.
+    fn next_start(&mut self) -> Option<usize> {
+        let index = self.ready_to_start?;
+        let urgencies = [Urgency::FreesMemory, Urgency::Ordinary, Urgency::Waits];
+        let first_of = |urgency| Some(self.ready.range((urgency, 0)..=(urgency, usize::MAX)).next()?.1);
+        let position = urgencies.into_iter().filter_map(first_of).min().unwrap_or(usize::MAX);
+        if position < index {
+            if self.started_early.is_some_and(|earlier| position < earlier) {
+                return None;
+            }
+            self.started_early = Some(index);
+        }
+        self.ready_to_start.take()
+    }
+
     fn rank(&mut self, index: usize) {
         let step = &self.steps[index];
+        if step.is_asynchronous {
+            self.ready_to_start = Some(index);
+            return;
+        }
         let is_read_by_others = |value: &ValueId| {
             self.readers.get(value).is_some_and(|readers| readers.iter().any(|&other| other != index))
         };
@@ -126,6 +164,7 @@ impl<'r, T> Scheduler<'r, T> {
             bytes(&mut step.uses().filter(|value| self.writer.contains_key(value) && !is_read_by_others(value)));
         let urgency = match overwritten.any(is_read_by_others) {
             true => Urgency::Overwrites,
+            false if step.uses().any(|value| self.in_flight.contains(value)) => Urgency::Waits,
             false if freed > 0 && freed >= bytes(&mut step.written()) => Urgency::FreesMemory,
             false => Urgency::Ordinary,
         };

@@ -26,6 +26,14 @@ impl Program {
         value
     }
 
+    fn exchange(&mut self, name: &'static str, input: ValueId) -> ValueId {
+        let value = self.value();
+        let mut step = Step::operation(name.into(), name, vec![input], vec![Write::new(value, None)], true);
+        step.make_asynchronous();
+        self.steps.push(step);
+        value
+    }
+
     /// The planned steps by name, and the temporary memory in arrays.
     fn plan(self, results: &[ValueId], reuse: Reuse) -> (String, usize) {
         let (steps, placement) =
@@ -40,7 +48,8 @@ fn names(steps: &[Step<&'static str>]) -> String {
         StepKind::Copy { .. } => "copy".to_owned(),
         _ => step.regions().iter().map(|region| format!("[{}]", names(&region.steps))).collect(),
     };
-    steps.iter().map(name).collect::<Vec<_>>().join(" ")
+    let with_awaits = |step: &Step<&'static str>| name(step) + &" await".repeat(step.awaited().count());
+    steps.iter().map(with_awaits).collect::<Vec<_>>().join(" ")
 }
 
 fn empty(results: &[ValueId]) -> Region<&'static str> {
@@ -91,4 +100,34 @@ fn a_conditional_passes_a_dying_value_through() {
     program.steps.push(Step::conditional("conditional".into(), selector, branches, &[result]));
     let used = program.op("use", &[result], None);
     assert_eq!(program.plan(&[used], Reuse::Memory), ("make [][update] use".to_owned(), 1));
+}
+
+#[test]
+fn an_exchange_overlaps_independent_steps_and_keeps_its_memory() {
+    let (mut program, input) = Program::new(Home::Parameter(0));
+    let sent = program.op("make", &[input], None);
+    let received = program.exchange("send", sent);
+    let used = program.op("use", &[received], None);
+    let other = (0..2).fold(input, |value, _| program.op("other", &[value], None));
+    assert_eq!(program.plan(&[used, other], Reuse::Memory), ("make send other other await use".to_owned(), 3));
+}
+
+#[test]
+fn only_the_next_layer_is_gathered_ahead() {
+    let (mut program, input) = Program::new(Home::Parameter(0));
+    let last = (0..4).fold(input, |value, _| {
+        let weights = program.exchange("gather", input);
+        program.op("layer", &[value, weights], None)
+    });
+    let (steps, arrays) = program.plan(&[last], Reuse::Memory);
+    assert_eq!(steps, "gather gather await layer gather await layer gather await layer await layer");
+    assert_eq!(arrays, 4);
+}
+
+#[test]
+fn an_exchange_ends_before_its_input_is_updated() {
+    let (mut program, input) = Program::new(Home::Result(0));
+    let received = program.exchange("send", input);
+    let results = [program.op("update", &[], Some(input)), received];
+    assert_eq!(program.plan(&results, Reuse::Memory), ("send update".to_owned(), 0));
 }

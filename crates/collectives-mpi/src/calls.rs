@@ -1,124 +1,207 @@
-//! The calls of MPI that are used. The `mpi` crate's own requests panic if they are dropped unfinished, and ignore
-//! error codes, so these go to its bindings.
+//! The calls of MPI that are used, with their errors as text.
 
 use std::ffi::{CStr, c_int};
-use std::mem::MaybeUninit;
+use std::ptr;
 
-use mpi::ffi;
-use mpi::topology::{Communicator, SimpleCommunicator};
+use collectives::{Pattern, reserve};
 
-/// The right to call MPI.
-pub(crate) struct Library {
-    is_closed: bool,
+use crate::abi::{Api, Handle, Status, THREAD_MULTIPLE, THREAD_SERIALIZED};
+
+/// A message's own header says which devices it is between, so there are only these two tags. The standard requires
+/// `MPI_TAG_UB` to be at least 32,767.
+const MESSAGE_TAG: c_int = 0;
+const TEAM_TAG: c_int = 1;
+
+/// At least the `MPI_MAX_ERROR_STRING` of either family.
+const MAX_ERROR_BYTES: usize = 1024;
+
+/// The right to call MPI, which one thread has at a time. That costs MPI less than `MPI_THREAD_MULTIPLE`.
+pub(crate) struct Library<H> {
+    api: Api<H>,
+    /// A copy of `MPI_COMM_WORLD`, so that Helio's messages never meet those of another user of MPI in this process.
+    world: H,
+    /// The communicator and the size of each team.
+    teams: Vec<(H, usize)>,
+    /// Whoever has started MPI ends it.
+    is_ours: bool,
 }
 
-pub(crate) struct Request {
-    handle: ffi::MPI_Request,
-    /// `None` for a send.
-    expected_bytes: Option<c_int>,
-}
+/// An operation that MPI has started.
+pub(crate) struct Request<H>(H);
 
 fn int(value: usize) -> Result<c_int, String> {
     value.try_into().map_err(|_| format!("{value} is too large for MPI"))
 }
 
-fn check(code: c_int) -> Result<(), String> {
-    if code == ffi::MPI_SUCCESS as c_int {
-        return Ok(());
-    }
-    let (mut text, mut length) = ([0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
-    // SAFETY: the buffer has the size that MPI asks for.
-    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast(), &mut length) };
-    Err(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
-}
-
-impl Library {
-    /// # Safety
-    /// MPI is running, with calls allowed from any one thread at a time, for as long as the result is used.
-    pub(crate) unsafe fn new() -> Self {
-        // SAFETY: both handles are MPI's own.
-        unsafe { ffi::MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN) };
-        Self { is_closed: false }
-    }
-
-    pub(crate) fn rank_and_size(&self) -> (usize, usize) {
-        let world = SimpleCommunicator::world();
-        (world.rank() as usize, world.size() as usize)
-    }
-
-    /// Refuses all further calls.
-    pub(crate) fn close(&mut self) {
-        self.is_closed = true;
-    }
-
-    fn check_open(&self) -> Result<(), String> {
-        if self.is_closed { Err("MPI is unusable after an earlier failure".into()) } else { Ok(()) }
-    }
-
-    /// # Safety
-    /// `bytes` stay as they are until the request has ended, or the library is closed.
-    pub(crate) unsafe fn send(&mut self, rank: usize, tag: usize, bytes: &[u8]) -> Result<Request, String> {
-        self.check_open()?;
-        let (start, count, rank, tag) = (bytes.as_ptr().cast(), int(bytes.len())?, int(rank)?, int(tag)?);
-        // SAFETY: the caller vouches for the memory.
-        unsafe {
-            let mut handle = ffi::RSMPI_REQUEST_NULL;
-            check(ffi::MPI_Isend(start, count, ffi::RSMPI_UINT8_T, rank, tag, ffi::RSMPI_COMM_WORLD, &mut handle))?;
-            Ok(Request { handle, expected_bytes: None })
+impl<H: Handle> Library<H> {
+    /// Starts MPI, or joins it if another library, such as mpi4py, has. This waits for all ranks.
+    pub(crate) fn start(api: Api<H>) -> Result<Self, String> {
+        let (mut has_started, mut has_ended, mut level, mut world) = (0, 0, 0, H::default());
+        // SAFETY: these two may be called at any time.
+        unsafe { ((api.initialized)(&mut has_started), (api.finalized)(&mut has_ended)) };
+        if has_ended != 0 {
+            return Err("MPI has been started and ended in this process before".into());
         }
-    }
-
-    /// # Safety
-    /// Nothing else uses or frees `bytes` until the request has ended.
-    pub(crate) unsafe fn receive(&mut self, rank: usize, tag: usize, bytes: &mut [u8]) -> Result<Request, String> {
-        self.check_open()?;
-        let (start, count, rank, tag) = (bytes.as_mut_ptr().cast(), int(bytes.len())?, int(rank)?, int(tag)?);
-        // SAFETY: the caller vouches for the memory.
-        unsafe {
-            let mut handle = ffi::RSMPI_REQUEST_NULL;
-            check(ffi::MPI_Irecv(start, count, ffi::RSMPI_UINT8_T, rank, tag, ffi::RSMPI_COMM_WORLD, &mut handle))?;
-            Ok(Request { handle, expected_bytes: Some(count) })
-        }
-    }
-
-    /// Whether the request has ended. It must not be tested again if so, or after an error.
-    pub(crate) fn test(&mut self, request: &mut Request) -> Result<bool, String> {
-        self.check_open()?;
-        let (mut has_ended, mut status, mut received) = (0, MaybeUninit::zeroed(), 0);
-        // SAFETY: the request is live.
-        check(unsafe { ffi::MPI_Test(&mut request.handle, &mut has_ended, status.as_mut_ptr()) })?;
-        let (1.., Some(expected)) = (has_ended, request.expected_bytes) else { return Ok(has_ended != 0) };
-        // SAFETY: a request that has ended has filled in the status.
-        check(unsafe { ffi::MPI_Get_count(status.as_ptr(), ffi::RSMPI_UINT8_T, &mut received) })?;
-        if received == expected {
-            Ok(true)
+        let mut this = Self { api, world, teams: Vec::new(), is_ours: has_started == 0 };
+        let Api { ref constants, init_thread, query_thread, comm_dup, comm_set_errhandler, .. } = this.api;
+        if this.is_ours {
+            // SAFETY: MPI has not been started, and takes null for the command line.
+            if unsafe { init_thread(ptr::null_mut(), ptr::null_mut(), THREAD_SERIALIZED, &mut level) } != 0 {
+                return Err("MPI_Init_thread failed".into());
+            }
+            if level < THREAD_SERIALIZED {
+                return Err("this MPI lacks MPI_THREAD_SERIALIZED".into());
+            }
         } else {
-            Err(format!("a device sent {received} bytes where {expected} were expected"))
+            // SAFETY: MPI is running, and any thread may ask this.
+            this.check(unsafe { query_thread(&mut level) })?;
+            if level < THREAD_MULTIPLE {
+                return Err("MPI has been started in this process before, and without MPI_THREAD_MULTIPLE".into());
+            }
         }
-    }
-
-    /// A receive whose message has not begun to arrive then ends at its next test.
-    pub(crate) fn cancel_receive(&mut self, request: &mut Request) {
-        if request.expected_bytes.is_some() && !self.is_closed {
-            // SAFETY: the request is live.
-            unsafe { ffi::MPI_Cancel(&mut request.handle) };
-        }
-    }
-
-    /// A message from any rank, if one has come. `max_bytes` is so small that a message arrives whole or not at all.
-    pub(crate) fn try_receive(&mut self, tag: usize, max_bytes: usize) -> Option<Vec<u8>> {
-        self.check_open().ok()?;
-        let (tag, mut has_come, mut count, mut status) =
-            (int(tag).ok()?, 0, int(max_bytes).ok()?, MaybeUninit::zeroed());
-        // SAFETY: the buffer holds `count` bytes, and outlives the blocking call that fills it.
+        // SAFETY: MPI is running and allows calls from this thread, and the handles are its own.
         unsafe {
-            let (any, world, byte) = (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_COMM_WORLD, ffi::RSMPI_UINT8_T);
-            check(ffi::MPI_Iprobe(any, tag, world, &mut has_come, status.as_mut_ptr())).ok()?;
-            let mut bytes = (has_come != 0).then(|| vec![0u8; max_bytes])?;
-            check(ffi::MPI_Recv(bytes.as_mut_ptr().cast(), count, byte, any, tag, world, status.as_mut_ptr())).ok()?;
-            check(ffi::MPI_Get_count(status.as_ptr(), byte, &mut count)).ok()?;
-            bytes.truncate(count as usize);
-            Some(bytes)
+            this.check(comm_dup(constants.world, &mut world))?;
+            this.check(comm_set_errhandler(world, constants.errors_return))?;
+            // An error that belongs to no communicator goes to this one's handler, which would end the process.
+            if this.is_ours {
+                this.check(comm_set_errhandler(constants.world, constants.errors_return))?;
+            }
         }
+        this.world = world;
+        Ok(this)
+    }
+
+    /// Ends MPI, unless another library has started it. This waits for all ranks.
+    pub(crate) fn finalize(self) {
+        if self.is_ours {
+            // SAFETY: this was the only right to call MPI.
+            unsafe { (self.api.finalize)() };
+        }
+    }
+
+    fn check(&self, code: c_int) -> Result<(), String> {
+        if code == 0 {
+            return Ok(());
+        }
+        let (mut text, mut length) = ([0u8; MAX_ERROR_BYTES + 1], 0);
+        // SAFETY: the buffer has the size that MPI asks for.
+        unsafe { (self.api.error_string)(code, text.as_mut_ptr().cast(), &mut length) };
+        Err(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    pub(crate) fn rank_and_size(&self) -> Result<(usize, usize), String> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the communicator is live.
+        unsafe {
+            self.check((self.api.comm_rank)(self.world, &mut rank))?;
+            self.check((self.api.comm_size)(self.world, &mut size))?;
+        }
+        Ok((rank as usize, size as usize))
+    }
+
+    /// Makes the communicator of the next team. This waits for its other ranks.
+    pub(crate) fn form_team(&mut self, ranks: &[usize]) -> Result<(), String> {
+        let ranks = ranks.iter().copied().map(int).collect::<Result<Vec<_>, _>>()?;
+        let (api, [mut everyone, mut members, mut team]) = (&self.api, [H::default(); 3]);
+        // SAFETY: each handle is live when it is used, and the list has the stated length.
+        unsafe {
+            self.check((api.comm_group)(self.world, &mut everyone))?;
+            self.check((api.group_incl)(everyone, int(ranks.len())?, ranks.as_ptr(), &mut members))?;
+            self.check((api.comm_create_group)(self.world, members, TEAM_TAG, &mut team))?;
+            self.check((api.comm_set_errhandler)(team, api.constants.errors_return))?;
+            self.check((api.group_free)(&mut members))?;
+            self.check((api.group_free)(&mut everyone))?;
+        }
+        self.teams.push((team, ranks.len()));
+        Ok(())
+    }
+
+    fn request(&self, start: impl FnOnce(&mut H) -> c_int) -> Result<Request<H>, String> {
+        let mut handle = H::default();
+        self.check(start(&mut handle)).map(|()| Request(handle))
+    }
+
+    /// # Safety
+    /// `bytes` are not changed or freed until the request has ended.
+    pub(crate) unsafe fn send(&mut self, rank: usize, bytes: &[u8]) -> Result<Request<H>, String> {
+        let (count, rank, byte) = (int(bytes.len())?, int(rank)?, self.api.constants.byte);
+        // SAFETY: the caller vouches for the memory.
+        self.request(|handle| unsafe {
+            (self.api.isend)(bytes.as_ptr(), count, byte, rank, MESSAGE_TAG, self.world, handle)
+        })
+    }
+
+    /// Returns the sender and the size of a message that has begun to arrive, if there is one. Like any call, this also
+    /// moves all other operations on.
+    pub(crate) fn probe(&mut self) -> Result<Option<(usize, usize)>, String> {
+        let (api, mut has_come, mut count, mut status) = (&self.api, 0, 0, Status::default());
+        // SAFETY: the communicator is live.
+        self.check(unsafe {
+            (api.iprobe)(api.constants.any_source, MESSAGE_TAG, self.world, &mut has_come, &mut status)
+        })?;
+        if has_come == 0 {
+            return Ok(None);
+        }
+        // SAFETY: the probe has filled in the status.
+        self.check(unsafe { (api.get_count)(&status, api.constants.byte, &mut count) })?;
+        Ok(Some((status.0[api.constants.source_word] as usize, count as usize)))
+    }
+
+    /// Starts to receive the message that has just been probed, into the spare room of a new vector.
+    ///
+    /// # Safety
+    /// The vector is not used or dropped until the request has ended.
+    pub(crate) unsafe fn receive(&mut self, rank: usize, size_bytes: usize) -> Result<(Request<H>, Vec<u8>), String> {
+        let (mut bytes, count, rank, byte) =
+            (reserve(size_bytes)?, int(size_bytes)?, int(rank)?, self.api.constants.byte);
+        // SAFETY: the vector has room for the message, and the caller vouches for the rest.
+        let request = self.request(|handle| unsafe {
+            (self.api.irecv)(bytes.as_mut_ptr(), count, byte, rank, MESSAGE_TAG, self.world, handle)
+        });
+        Ok((request?, bytes))
+    }
+
+    /// # Safety
+    /// As for [`Network::start_collective`](collectives::Network::start_collective).
+    pub(crate) unsafe fn collective(
+        &mut self,
+        team: usize,
+        pattern: Pattern,
+        input: *const [u8],
+        output: *mut [u8],
+    ) -> Result<Request<H>, String> {
+        let (api, byte, (team, size)) = (&self.api, self.api.constants.byte, self.teams[team]);
+        let (from, to, whole, block) = (input.cast(), output.cast(), int(output.len())?, int(output.len() / size)?);
+        // SAFETY: the caller vouches for the memory.
+        self.request(|handle| unsafe {
+            match pattern {
+                Pattern::AllGather => (api.iallgather)(from, block, byte, to, block, byte, team, handle),
+                Pattern::AllToAll => (api.ialltoall)(from, block, byte, to, block, byte, team, handle),
+                Pattern::Broadcast => (api.ibcast)(to, whole, byte, 0, team, handle),
+                Pattern::Permute => unreachable!("a permute is sent as messages"),
+            }
+        })
+    }
+
+    /// Starts to find the bits that any rank of a team has set.
+    ///
+    /// # Safety
+    /// The two slices have one size, and are not used or freed until the request has ended.
+    pub(crate) unsafe fn union(&mut self, team: usize, own: &[u8], union: &mut [u8]) -> Result<Request<H>, String> {
+        let (constants, count, team) = (&self.api.constants, int(own.len())?, self.teams[team].0);
+        let (from, to) = (own.as_ptr(), union.as_mut_ptr());
+        // SAFETY: the caller vouches for the memory.
+        self.request(|handle| unsafe {
+            (self.api.iallreduce)(from, to, count, constants.byte, constants.bitwise_or, team, handle)
+        })
+    }
+
+    /// Returns the request again unless it has ended.
+    pub(crate) fn test(&mut self, mut request: Request<H>) -> Result<Option<Request<H>>, String> {
+        let mut has_ended = 0;
+        // SAFETY: the request is live, since one that has ended or failed is not returned.
+        self.check(unsafe { (self.api.test)(&mut request.0, &mut has_ended, &mut Status::default()) })?;
+        Ok((has_ended == 0).then_some(request))
     }
 }

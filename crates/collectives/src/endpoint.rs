@@ -1,74 +1,119 @@
-//! One device, or one whole process, as a member of a network.
+//! One device, or one whole process, as a member of a run.
 
 use std::any::Any;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use executable::{CollectiveError, Communicator, Leakable, Pattern};
+use executable::{CollectiveError, Communicator, Exchange, Leakable, Underway};
 
-use crate::{FAILURE_TAG, Message, Network, TransferError};
-
-/// The tag of messages between whole processes. The higher tags are for messages between devices, and encode the
-/// position of the sender and of the receiver within their processes.
-const PROCESS_TAG: usize = FAILURE_TAG + 1;
-/// A pair of devices has a tag for each pattern, and one for the runtime's own messages.
-const TAGS_PER_PAIR: usize = 5;
+use crate::layout::Seat;
+use crate::mailboxes::Mailboxes;
+use crate::messages::{Lane, Messages};
+use crate::team::{self, Membership, Participation};
+use crate::wait::Started;
+use crate::{Job, Layout, zeroed};
 
 /// Beyond this, a list of peers in a message helps nobody.
 const MAX_NAMED_PEERS: usize = 8;
 
+/// What the members of a run in one process share.
+pub struct Run {
+    pub(crate) layout: Arc<Layout>,
+    pub(crate) mailboxes: Mailboxes,
+    pub(crate) timeout: Duration,
+    job: Option<Arc<Job>>,
+    /// The lane of the members' own messages, which tells whether they are devices or processes.
+    lane: Lane,
+    /// Without a job, a failure affects only this run.
+    failure: OnceLock<String>,
+}
+
+impl Run {
+    /// Makes a run of devices. Without a job, they can reach only those of this process.
+    pub fn new(layout: Arc<Layout>, job: Option<Arc<Job>>, timeout: Duration) -> Self {
+        let mailboxes = Mailboxes::new(layout.local_devices().len());
+        Self { layout, mailboxes, timeout, job, lane: Lane::Devices, failure: OnceLock::new() }
+    }
+
+    /// Returns the endpoint of the device at this position within the process.
+    pub fn endpoint(self: &Arc<Self>, local_index: usize) -> Endpoint {
+        Endpoint { run: Arc::clone(self), id: self.layout.local_devices()[local_index], attachment: OnceLock::new() }
+    }
+
+    /// Tells everyone that the run has failed. Only the first reason is kept.
+    pub fn fail(&self, reason: &str) {
+        match &self.job {
+            Some(job) => job.fail(reason),
+            None => _ = self.failure.set(reason.to_owned()),
+        }
+    }
+
+    /// Looks for notices of failure, and returns the first that this process has heard of.
+    pub fn failure(&self) -> Option<&str> {
+        self.job.as_ref().map_or_else(|| self.known_failure(), |job| job.failure())
+    }
+
+    fn known_failure(&self) -> Option<&str> {
+        self.job.as_ref().map_or_else(|| self.failure.get().map(String::as_str), |job| job.known_failure())
+    }
+}
+
 pub struct Endpoint {
-    network: Arc<dyn Network>,
+    pub(crate) run: Arc<Run>,
     id: usize,
-    /// `None` if the members are the processes themselves.
-    devices_per_rank: Option<usize>,
-    timeout: Duration,
     attachment: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 impl Endpoint {
-    pub fn of_process(network: Arc<dyn Network>, timeout: Duration) -> Self {
-        Self { id: network.rank(), network, devices_per_rank: None, timeout, attachment: OnceLock::new() }
+    /// Makes this process a member of a run whose members are `ranks`, which include its own.
+    pub fn of_process(job: Option<Arc<Job>>, ranks: impl IntoIterator<Item = usize>, timeout: Duration) -> Self {
+        let layout = Layout::new(ranks, job.as_ref().map_or(0, |job| job.network().rank()));
+        Arc::new(Run { lane: Lane::Processes, ..Run::new(Arc::new(layout), job, timeout) }).endpoint(0)
     }
 
-    pub fn of_device(network: Arc<dyn Network>, device: usize, devices_per_rank: usize, timeout: Duration) -> Self {
-        Self { network, id: device, devices_per_rank: Some(devices_per_rank), timeout, attachment: OnceLock::new() }
+    pub(crate) fn job(&self) -> Option<&Job> {
+        self.run.job.as_deref()
     }
 
-    fn message<Bytes>(
-        &self,
-        peer: usize,
-        [from, to]: [usize; 2],
-        pattern: Option<Pattern>,
-        bytes: Bytes,
-    ) -> Message<Bytes> {
-        match self.devices_per_rank {
-            None => Message { rank: peer, tag: PROCESS_TAG, bytes },
-            Some(count) => {
-                let (pair, kind) =
-                    (from % count * count + to % count, pattern.map_or(0, |pattern| 1 + pattern as usize));
-                Message { rank: peer / count, tag: PROCESS_TAG + 1 + pair * TAGS_PER_PAIR + kind, bytes }
-            }
-        }
+    pub(crate) fn seat(&self) -> Seat {
+        self.run.layout.seats[self.id]
     }
 
-    fn describe(&self, peers: &BTreeSet<usize>) -> String {
-        let name = |&peer: &usize| match self.devices_per_rank {
-            None => format!("rank {peer}"),
-            Some(_) if self.network.size() == 1 => format!("device {peer}"),
-            Some(count) => format!("device {peer} (rank {})", peer / count),
+    pub(crate) fn describe(&self, peers: &BTreeSet<usize>) -> String {
+        let layout = &self.run.layout;
+        let name = |&peer: &usize| match self.run.lane {
+            Lane::Processes => format!("rank {}", layout.seats[peer].rank),
+            _ if layout.ranks().len() == 1 => format!("device {peer}"),
+            _ => format!("device {peer} (rank {})", layout.seats[peer].rank),
         };
         let mut names: Vec<_> = peers.iter().take(MAX_NAMED_PEERS).map(name).collect();
         names.extend((peers.len() > MAX_NAMED_PEERS).then(|| format!("{} more", peers.len() - MAX_NAMED_PEERS)));
-        names.join(", ")
+        if names.is_empty() { "its group".into() } else { names.join(", ") }
     }
 
-    fn check_for_failure(&self, collective: &str) -> Result<(), CollectiveError> {
+    pub(crate) fn check_for_failure(&self, collective: &str) -> Result<(), CollectiveError> {
         let abandoned =
             |reason: &str| CollectiveError::Abandoned { collective: collective.into(), reason: reason.into() };
-        self.network.failure().map_or(Ok(()), |reason| Err(abandoned(reason)))
+        self.run.known_failure().map_or(Ok(()), |reason| Err(abandoned(reason)))
+    }
+
+    /// Messages are now out of step, so nobody may go on.
+    pub(crate) fn give_up(&self, error: CollectiveError) -> CollectiveError {
+        self.fail(&error);
+        error
+    }
+
+    /// A transport also fails when a peer has failed and left, and that peer's own reason says more.
+    pub(crate) fn transport_failed(&self, collective: &str, reason: String) -> CollectiveError {
+        self.run.failure();
+        let own = || self.give_up(CollectiveError::Transport { collective: collective.into(), reason });
+        self.check_for_failure(collective).err().unwrap_or_else(own)
+    }
+
+    fn allocate(&self, what: &str, length: [u8; size_of::<usize>()]) -> Result<Vec<u8>, CollectiveError> {
+        zeroed(usize::from_le_bytes(length)).map_err(|reason| self.transport_failed(what, reason))
     }
 
     /// Member zero gets every member's bytes, and the others get nothing.
@@ -80,7 +125,7 @@ impl Endpoint {
         }
         let mut lengths = vec![length; self.device_count()];
         self.receive_from_others(what, lengths.iter_mut().map(|length| &mut length[..]))?;
-        let mut all = lengths.into_iter().map(|length| allocate(what, length)).collect::<Result<Vec<_>, _>>()?;
+        let mut all = lengths.into_iter().map(|length| self.allocate(what, length)).collect::<Result<Vec<_>, _>>()?;
         all[0].copy_from_slice(bytes);
         self.receive_from_others(what, all.iter_mut().map(Vec::as_mut_slice))?;
         Ok(all)
@@ -99,39 +144,38 @@ impl Endpoint {
         let mut length = bytes.len().to_le_bytes();
         if self.id == 0 {
             for message in [&length[..], &bytes] {
-                self.exchange(
-                    what,
-                    None,
-                    &Vec::from_iter((1..self.device_count()).map(|peer| (peer, message))),
-                    &mut [],
-                )?;
+                let sends = Vec::from_iter((1..self.device_count()).map(|peer| (peer, message)));
+                self.exchange(what, None, &sends, &mut [])?;
             }
             return Ok(bytes);
         }
         self.exchange(what, None, &[], &mut [(0, &mut length)])?;
-        let mut bytes = allocate(what, length)?;
+        let mut bytes = self.allocate(what, length)?;
         self.exchange(what, None, &[], &mut [(0, &mut bytes)]).map(|()| bytes)
     }
 
-    /// Whether any member's flag is set. It is a barrier too: each round doubles the members that one has heard from.
-    pub fn any(&self, what: &str, flag: bool) -> Result<bool, CollectiveError> {
-        let (count, mut known, mut distance) = (self.device_count(), u8::from(flag), 1);
+    /// The bits that any member has set. It is a barrier too: each round doubles the members that one has heard from.
+    fn union<const N: usize>(&self, what: &str, mut known: [u8; N]) -> Result<[u8; N], CollectiveError> {
+        let (count, mut distance, mut heard) = (self.device_count(), 1, [0; N]);
         while distance < count {
-            let (next, previous, mut heard) = ((self.id + distance) % count, (self.id + count - distance) % count, [0]);
-            self.exchange(what, None, &[(next, &[known])], &mut [(previous, &mut heard)])?;
-            (known, distance) = (known | heard[0], distance * 2);
+            let (next, previous) = ((self.id + distance) % count, (self.id + count - distance) % count);
+            self.exchange(what, None, &[(next, &known)], &mut [(previous, &mut heard)])?;
+            known.iter_mut().zip(heard).for_each(|(known, heard)| *known |= heard);
+            distance *= 2;
         }
-        Ok(known != 0)
+        Ok(known)
     }
-}
 
-fn allocate(what: &str, length: [u8; size_of::<usize>()]) -> Result<Vec<u8>, CollectiveError> {
-    let (mut bytes, length) = (Vec::new(), usize::from_le_bytes(length));
-    let failed =
-        |_| CollectiveError::Transport { collective: what.into(), reason: format!("cannot allocate {length} bytes") };
-    bytes.try_reserve_exact(length).map_err(failed)?;
-    bytes.resize(length, 0);
-    Ok(bytes)
+    /// Whether any member's flag is set.
+    pub fn any(&self, what: &str, flag: bool) -> Result<bool, CollectiveError> {
+        Ok(self.union(what, [flag.into()])? != [0])
+    }
+
+    /// Whether all members give the same hash. They do if no bit is set by one member and clear in another.
+    pub fn is_unanimous(&self, what: &str, hash: [u8; 32]) -> Result<bool, CollectiveError> {
+        let own: [u8; 64] = std::array::from_fn(|at| if at < 32 { hash[at] } else { !hash[at - 32] });
+        Ok(self.union(what, own)? == own)
+    }
 }
 
 impl Communicator for Endpoint {
@@ -140,60 +184,73 @@ impl Communicator for Endpoint {
     }
 
     fn device_count(&self) -> usize {
-        self.network.size() * self.devices_per_rank.unwrap_or(1)
+        self.run.layout.seats.len()
     }
 
     fn local_devices(&self) -> std::ops::Range<usize> {
-        let count = self.devices_per_rank.unwrap_or(1);
-        self.network.rank() * count..(self.network.rank() + 1) * count
+        let devices = self.run.layout.local_devices();
+        devices[0]..devices[devices.len() - 1] + 1
     }
 
-    fn exchange_leakable(
+    fn local_device_count(&self) -> usize {
+        self.run.layout.local_devices().len()
+    }
+
+    fn exchange(
         &self,
         collective: &str,
-        pattern: Option<Pattern>,
+        identity: Option<u64>,
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
-        leakable: Option<&Leakable>,
     ) -> Result<(), CollectiveError> {
         self.check_for_failure(collective)?;
-        let outgoing: Vec<_> =
-            sends.iter().map(|&(peer, bytes)| self.message(peer, [self.id, peer], pattern, bytes)).collect();
-        let mut incoming: Vec<_> = receives
-            .iter_mut()
-            .map(|(peer, bytes)| self.message(*peer, [*peer, self.id], pattern, &mut **bytes))
-            .collect();
-        let start = Instant::now();
-        let mut wait = || start.elapsed() < self.timeout && self.network.failure().is_none();
-        let error = match self.network.transfer(collective, &outgoing, &mut incoming, leakable, &mut wait) {
-            Ok(()) => return Ok(()),
-            Err(TransferError::Failed(reason)) => CollectiveError::Transport { collective: collective.into(), reason },
-            Err(TransferError::Unfinished(positions)) => {
-                self.check_for_failure(collective)?;
-                let peer = |at: usize| receives.get(at).map_or_else(|| sends[at - receives.len()].0, |found| found.0);
-                let peers = self.describe(&positions.into_iter().map(peer).collect());
-                CollectiveError::Timeout { collective: collective.into(), peers, timeout: self.timeout }
-            }
-        };
-        // Messages are now out of step, so nobody may go on.
-        self.fail(&error);
-        Err(error)
+        let lane = if identity.is_some() { Lane::Collectives } else { self.run.lane };
+        let receives = receives.iter_mut().map(|(peer, bytes)| (*peer, &mut **bytes)).collect();
+        // SAFETY: the messages are dropped when this function returns.
+        let messages = unsafe { Messages::start(self, lane, identity.unwrap_or(0), sends, receives) };
+        self.wait(collective, &mut messages.map_err(|reason| self.transport_failed(collective, reason))?)
+    }
+
+    fn prepare(&self, groupings: &[Vec<Vec<usize>>]) -> Result<(), CollectiveError> {
+        let Some(job) = self.job() else { return Ok(()) };
+        groupings.iter().try_for_each(|groups| team::prepare(self, job, groups))
+    }
+
+    unsafe fn start<'a>(
+        &'a self,
+        collective: &'a str,
+        exchange: &Exchange,
+        input: &'a [u8],
+        output: &'a mut [u8],
+        leakable: Option<&Leakable>,
+    ) -> Result<Box<dyn Underway + 'a>, CollectiveError> {
+        self.check_for_failure(collective)?;
+        let (identity, failed) = (exchange.identity(input.len()), |reason| self.transport_failed(collective, reason));
+        if let Some(job) = self.job()
+            && let Some(membership) = Membership::find(self, job, exchange, output.len())
+        {
+            // SAFETY: the caller promises the same.
+            let round = unsafe { Participation::start((self, job), membership, identity, (input, output), leakable) };
+            return Ok(Started::boxed(self, collective, round.map_err(failed)?));
+        }
+        let (sends, receives) = exchange.messages(self.id, input, output);
+        // SAFETY: the caller promises the same.
+        let messages = unsafe { Messages::start(self, Lane::Collectives, identity, &sends, receives) };
+        Ok(Started::boxed(self, collective, messages.map_err(failed)?))
     }
 
     fn fail(&self, reason: &dyn Display) {
-        self.network.fail(&format!("{} failed: {reason}", self.describe(&[self.id].into())));
+        self.run.fail(&format!("{} failed: {reason}", self.describe(&[self.id].into())));
     }
 
     fn keep_waiting(&self, collective: &str, waited: Duration) -> Result<(), CollectiveError> {
+        self.run.failure();
         self.check_for_failure(collective)?;
-        if waited < self.timeout {
+        let timeout = self.run.timeout;
+        if waited < timeout {
             return Ok(());
         }
-        Err(CollectiveError::Timeout {
-            collective: collective.into(),
-            peers: "its group".into(),
-            timeout: self.timeout,
-        })
+        Err(CollectiveError::Timeout { collective: collective.into(), peers: self.describe(&BTreeSet::new()), timeout })
     }
 
     fn attachment(&self) -> &OnceLock<Box<dyn Any + Send + Sync>> {

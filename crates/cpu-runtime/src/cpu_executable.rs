@@ -26,6 +26,8 @@ use crate::{CpuDevice, LoadError};
 pub struct CpuExecutable {
     signature: Signature,
     thunks: Box<[BoundThunk<BoundOp>]>,
+    /// The distinct lists of groups in the collectives.
+    groupings: Vec<Vec<Vec<usize>>>,
     temp_bytes: usize,
     scratch_size: ScratchSize,
     workspace: WorkspaceLayout,
@@ -49,6 +51,7 @@ impl CpuExecutable {
         registry: &CustomCallRegistry,
     ) -> Result<Self, LoadError> {
         registry.check_targets(Platform::Cpu, program.custom_call_targets()).map_err(LoadError::MissingCustomCalls)?;
+        let groupings = program.groupings();
         let Program { thunks, temp_bytes, constants, objects, kernels } = program;
         let code = Code::load(&objects, &kernels)?;
         let mut binder = Binder::new(&signature, &constants, temp_bytes, code.kernels()).with_stop_flag();
@@ -57,6 +60,7 @@ impl CpuExecutable {
         let (base_count, kernel_arguments) = (binder.base_count(), binder.into_kernel_arguments());
         Ok(Self {
             thunks,
+            groupings,
             workspace: WorkspaceLayout::new(temp_bytes, ops.scratch_size, base_count, &kernel_arguments),
             temp_bytes,
             scratch_size: ops.scratch_size,
@@ -83,6 +87,10 @@ impl CpuExecutable {
         // SAFETY: the workspace reserves this scratch, and outlives the team.
         let mut team =
             unsafe { Team::new(&self.device, options.thread_pool(), self.scratch_size, workspace.scratch()) };
+        if let Some(communicator) = communicator {
+            communicator.prepare(&self.groupings)?;
+            team.compete_with(communicator.local_device_count());
+        }
 
         for (parameter, argument) in arguments.iter().enumerate() {
             workspace.set_base(parameter, Pointer::read_only(argument.host_buffer(parameter)?.as_bytes()));
@@ -123,10 +131,12 @@ impl CpuExecutable {
         }
         workspace.set_base(temp_base + 1 + self.constants.len(), Pointer(options.stop_flag().as_ptr()));
 
-        // SAFETY: if a transport leaves a receive unfinished, the results and the workspace are leaked below. The
-        // caller's outputs and the stack cannot be leaked. So there is no `Leakable` if there are outputs, and the
-        // runner withholds it for a slice that is small enough to be on the stack.
-        let leakable = outputs.is_empty().then(|| unsafe { Leakable::new() });
+        let can_leak =
+            communicator.is_some() && outputs.is_empty() && host_buffers(arguments).all(Buffer::is_kept_by_clone);
+        // SAFETY: if a transport leaves an exchange unfinished, all that a slice can lie in is leaked below. The caller's
+        // views and the stack cannot be leaked. So there is no `Leakable` if there are views, and the runner withholds
+        // it for a slice that is small enough to be on the stack.
+        let leakable = can_leak.then(|| unsafe { Leakable::new() });
         let addresses = workspace.addresses();
         let mut runner =
             CpuRunner { addresses, team: &mut team, tracer: options.tracer(), leakable: leakable.as_ref() };
@@ -136,10 +146,15 @@ impl CpuExecutable {
             return Ok(results);
         };
         if leakable.is_some_and(|leakable| leakable.must_leak()) {
-            mem::forget((results, workspace));
+            let arguments: Vec<Buffer> = host_buffers(arguments).cloned().collect();
+            mem::forget((results, workspace, arguments, self.constants.clone()));
         }
         Err(*error)
     }
+}
+
+fn host_buffers<'a>(arguments: &'a [Argument<'_>]) -> impl Iterator<Item = &'a Buffer> {
+    arguments.iter().enumerate().filter_map(|(parameter, argument)| argument.host_buffer(parameter).ok())
 }
 
 impl executable::Sealed for CpuExecutable {}

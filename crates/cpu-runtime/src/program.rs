@@ -1,9 +1,10 @@
 //! A compiled CPU program as plain data: what the backend emits, and what is validated and loaded before a run.
 
 use bytes::Bytes;
+use executable::Pattern;
 use hlo_ir::{ArrayShape, ElementType, FftType};
 pub use runtime_core::{Allocation, Axis, Collective, KernelCall, KernelSymbol, Slice};
-use runtime_core::{Outputs, all_operations};
+use runtime_core::{Outputs, all_operations, all_thunks};
 
 /// The calling convention of every generated function.
 ///
@@ -29,6 +30,20 @@ impl Program {
             CpuOp::CustomCall(call) => Some(call.target.as_str()),
             _ => None,
         })
+    }
+
+    /// The distinct lists of groups in the collectives. Those of permutes are left out, since they are only pairs.
+    pub(crate) fn groupings(&self) -> Vec<Vec<Vec<usize>>> {
+        let mut groupings = Vec::new();
+        for thunk in all_thunks(&self.thunks) {
+            if let ThunkKind::Collective(collective) = &thunk.kind
+                && collective.exchange.pattern != Pattern::Permute
+                && !groupings.contains(&collective.exchange.groups)
+            {
+                groupings.push(collective.exchange.groups.clone());
+            }
+        }
+        groupings
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{ptr, slice};
 
-use executable::{Communicator, ExecuteError, Leakable, Observer, ThreadRole, Tracer};
+use executable::{Communicator, ExecuteError, Leakable, Observer, ThreadRole, Tracer, Underway};
 use runtime_core::{BoundCollective, Label, Place, Runner};
 
 use crate::addresses::{Addresses, Pointer};
@@ -22,12 +22,26 @@ pub(crate) struct CpuRunner<'r, 'a> {
     pub(crate) addresses: Addresses<'r>,
     pub(crate) team: &'r mut Team<'a>,
     pub(crate) tracer: Option<&'a dyn Tracer>,
-    /// Lets a collective receive directly into the execution's memory, which must be leaked if the receive never
-    /// finishes. It is absent if the results are written into the caller's memory.
+    /// Lets a collective use the execution's memory directly, which must be leaked if the collective never finishes. It
+    /// is absent if some of that memory is the caller's.
     pub(crate) leakable: Option<&'r Leakable>,
 }
 
 impl CpuRunner<'_, '_> {
+    /// The input and the output of a collective, and the offer to leak them unless one may be on the stack.
+    ///
+    /// # Safety
+    /// As for [`Runner::exchange`]. Nothing else writes the input or touches the output while the slices live.
+    unsafe fn memory_of<'m>(&self, collective: &BoundCollective) -> (&'m [u8], &'m mut [u8], Option<&Leakable>) {
+        let &BoundCollective { input, input_bytes, output, output_bytes, .. } = collective;
+        let leakable = self.leakable.filter(|_| input_bytes.min(output_bytes) > size_of::<StackSpace>());
+        // SAFETY: the validator checked the bounds of both slices, and that they do not overlap.
+        unsafe {
+            let input = slice::from_raw_parts(self.addresses.get(input).0, input_bytes);
+            (input, slice::from_raw_parts_mut(self.addresses.get(output).0, output_bytes), leakable)
+        }
+    }
+
     /// # Safety
     /// As for [`Runner::run`].
     #[inline(never)]
@@ -78,14 +92,30 @@ impl Runner for CpuRunner<'_, '_> {
         communicator: Option<&dyn Communicator>,
         label: &Label,
     ) -> Result {
-        let &BoundCollective { ref exchange, input, input_bytes, output, output_bytes } = collective;
-        // SAFETY: the validator checked the bounds of both slices, and that they do not overlap.
-        let (input, output) = unsafe {
-            let input = slice::from_raw_parts(self.addresses.get(input).0, input_bytes);
-            (input, slice::from_raw_parts_mut(self.addresses.get(output).0, output_bytes))
-        };
-        let leakable = self.leakable.filter(|_| output_bytes > size_of::<StackSpace>());
-        exchange.run(&label.name, communicator, input, output, leakable).map_err(|error| Box::new(error.into()))
+        // SAFETY: the caller promises the same, and no other thunk runs meanwhile.
+        let (input, output, leakable) = unsafe { self.memory_of(collective) };
+        let outcome = collective.exchange.run(&label.name, communicator, input, output, leakable);
+        outcome.map_err(|error| Box::new(error.into()))
+    }
+
+    unsafe fn start_exchange<'a>(
+        &mut self,
+        collective: &'a BoundCollective,
+        communicator: Option<&'a dyn Communicator>,
+        label: &'a Label,
+    ) -> Result<Option<Box<dyn Underway + 'a>>> {
+        // SAFETY: the caller ends the exchange within the execution. Whoever loaded the program vouched that the kernels
+        // which it overlaps keep off its slices, and the validator checked that of the other thunks.
+        unsafe {
+            let Some(communicator) = communicator.filter(|_| collective.output_bytes > 0) else {
+                return self.exchange(collective, communicator, label).map(|()| None);
+            };
+            let (input, output, leakable) = self.memory_of(collective);
+            let started = communicator.start(&label.name, &collective.exchange, input, output, leakable);
+            let mut started = started.map_err(ExecuteError::from)?;
+            started.continue_in_background();
+            Ok(Some(started))
+        }
     }
 
     #[inline]

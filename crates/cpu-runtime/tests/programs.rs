@@ -6,7 +6,9 @@ use common::*;
 use cpu_runtime::program::Allocation::{Constant, Parameter, Result as Output, Temp};
 use cpu_runtime::program::*;
 use cpu_runtime::{CpuExecutable, LoadError};
-use executable::{Buffer, CustomCallRegistry, Executable, ExecuteError, ExecuteOptions, Platform, Signature};
+use executable::{
+    Buffer, CustomCallRegistry, Exchange, Executable, ExecuteError, ExecuteOptions, Pattern, Platform, Signature,
+};
 use hlo_ir::ElementType::{F32, F64, S32};
 use hlo_ir::{ArrayShape, ElementType, FftType};
 use proptest::prelude::*;
@@ -187,7 +189,19 @@ fn damaged_programs_are_refused() {
     assert!(
         load_unary(program([dot(|_| ()), sort(16, 4, 0), (0..512).fold(copy(input, output), nest)]), F32, 16).is_ok()
     );
+    let overlapping = |overlapped_thunks, during| {
+        let exchange = Exchange { pattern: Pattern::AllGather, groups: vec![vec![0]], channel: 1 };
+        let collective = Collective { exchange, input: low, output: at(8, low), overlapped_thunks };
+        ThunkKind::Conditional {
+            index: input,
+            branches: vec![thunks([ThunkKind::Collective(collective.into()), during])],
+        }
+    };
+    assert!(load_unary(program([overlapping(1, copy(low, at(16, low)))]), F32, 16).is_ok());
     let cases = [
+        (overlapping(2, copy(input, output)), "overlaps 2 of 1 thunks"),
+        (overlapping(1, copy(at(16, low), low)), "overlap at bytes 0..8"),
+        (overlapping(1, copy(at(8, low), at(16, low))), "overlap at bytes 8..16"),
         (copy(output, input), "writes to Parameter(0)"),
         (copy(at(1, input), output), "do not fit"),
         (copy(at(usize::MAX, input), output), "do not fit"),

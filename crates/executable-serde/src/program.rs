@@ -32,6 +32,17 @@ impl Program {
         self.host_programs().iter().flat_map(|program| &program.objects).map(Bytes::len).sum()
     }
 
+    /// Whether the devices that run the program exchange any bytes.
+    pub fn has_collectives(&self) -> bool {
+        fn any<Op>(thunks: &[runtime_core::Thunk<Op>]) -> bool {
+            runtime_core::all_thunks(thunks).any(|thunk| matches!(thunk.kind, runtime_core::ThunkKind::Collective(_)))
+        }
+        match self {
+            Self::Cpu(program) => any(&program.thunks),
+            Self::Gpu(program) => any(&program.thunks),
+        }
+    }
+
     /// All that runs on the host, which for the CPU is the program itself.
     pub(crate) fn host_programs(&self) -> Vec<&cpu::Program> {
         match self {

@@ -311,15 +311,21 @@ fn custom_call(wire::CustomCall { target, backend_config, operands, results }: w
     })
 }
 
-pub(crate) fn collective(wire::Collective { pattern, groups, input, output }: wire::Collective) -> Result<Collective> {
+pub(crate) fn collective(thunk: wire::Collective) -> Result<Collective> {
+    let wire::Collective { pattern, groups, input, output, channel, overlapped_thunks } = thunk;
     let pattern = match known(pattern, "the pattern of collective")? {
         wire::collective::Pattern::AllGather => Pattern::AllGather,
         wire::collective::Pattern::AllToAll => Pattern::AllToAll,
         wire::collective::Pattern::Permute => Pattern::Permute,
         wire::collective::Pattern::Broadcast => Pattern::Broadcast,
     };
-    let exchange = Exchange { pattern, groups: groups.iter().map(|group| sizes(&group.devices)).collect() };
-    Ok(Collective { exchange, input: slice(input)?, output: slice(output)? })
+    let exchange = Exchange { pattern, groups: groups.iter().map(|group| sizes(&group.devices)).collect(), channel };
+    Ok(Collective {
+        exchange,
+        input: slice(input)?,
+        output: slice(output)?,
+        overlapped_thunks: overlapped_thunks as usize,
+    })
 }
 
 pub(crate) fn device_id(kind: i32) -> Result<DeviceId> {

@@ -285,7 +285,7 @@ fn custom_call(CustomCall { target, backend_config, operands, results }: &Custom
 }
 
 pub(crate) fn collective(
-    Collective { exchange: Exchange { pattern, groups }, input, output }: &Collective,
+    Collective { exchange: Exchange { pattern, groups, channel }, input, output, overlapped_thunks }: &Collective,
 ) -> wire::Collective {
     let pattern = match pattern {
         Pattern::AllGather => wire::collective::Pattern::AllGather,
@@ -294,7 +294,9 @@ pub(crate) fn collective(
         Pattern::Broadcast => wire::collective::Pattern::Broadcast,
     };
     let groups = groups.iter().map(|group| wire::collective::Group { devices: numbers(group) }).collect();
-    wire::Collective { pattern: pattern.into(), groups, input: Some(slice(input)), output: Some(slice(output)) }
+    let (channel, overlapped_thunks) = (*channel, *overlapped_thunks as u64);
+    let (input, output) = (Some(slice(input)), Some(slice(output)));
+    wire::Collective { pattern: pattern.into(), groups, input, output, channel, overlapped_thunks }
 }
 
 pub(crate) fn device_id(id: DeviceId, output: &Slice) -> wire::DeviceId {

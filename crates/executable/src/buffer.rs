@@ -229,6 +229,12 @@ impl Buffer {
         Self::from_bytes(self.shape.clone(), self.as_bytes())
     }
 
+    /// Whether a clone keeps these very bytes alive and unchanged, which it cannot do for those of a view.
+    #[doc(hidden)]
+    pub fn is_kept_by_clone(&self) -> bool {
+        self.size_bytes == 0 || !matches!(self.owner, Owner::Nobody)
+    }
+
     /// Gives the same bytes another shape of the same size.
     pub fn with_shape(mut self, shape: ArrayShape) -> Result<Self, BufferError> {
         check_size(&shape, self.size_bytes)?;

@@ -4,10 +4,10 @@
 //! result.
 
 use std::any::Any;
-use std::cell::Cell;
 use std::fmt::Display;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hlo_ir::{Collective, CollectiveKind, ModuleConfig};
@@ -20,6 +20,9 @@ pub trait Communicator: Send + Sync {
     /// How many devices the run has.
     fn device_count(&self) -> usize;
 
+    /// How many of them are in this process, and so share its cores.
+    fn local_device_count(&self) -> usize;
+
     /// The devices that may be in this process, this one included.
     fn local_devices(&self) -> Range<usize> {
         0..self.device_count()
@@ -28,28 +31,33 @@ pub trait Communicator: Send + Sync {
     /// Makes all the sends and receives at once. Each names the device at its other end, and `collective` names the
     /// step in errors.
     ///
-    /// Messages between two devices arrive in order. A send matches only a receive of the same `pattern`, which is
-    /// `None` for the runtime's own messages. So devices that have entered different kinds of collective time out
-    /// instead of mixing their data.
+    /// Messages between two devices arrive in order. `identity` is that of an [`Exchange`], and a send that meets a
+    /// receive with another identity is an error. The runtime's own messages have none, and meet only each other.
     fn exchange(
         &self,
         collective: &str,
-        pattern: Option<Pattern>,
+        identity: Option<u64>,
         sends: &[(usize, &[u8])],
         receives: &mut [(usize, &mut [u8])],
-    ) -> Result<(), CollectiveError> {
-        self.exchange_leakable(collective, pattern, sends, receives, None)
-    }
-
-    /// Like [`exchange`](Self::exchange). With `leakable`, a transport may receive straight into the caller's memory.
-    fn exchange_leakable(
-        &self,
-        collective: &str,
-        pattern: Option<Pattern>,
-        sends: &[(usize, &[u8])],
-        receives: &mut [(usize, &mut [u8])],
-        leakable: Option<&Leakable>,
     ) -> Result<(), CollectiveError>;
+
+    /// Lets the transport set up collectives of its own for these lists of groups, unless it has done so before. Either
+    /// every device of the run calls this, with the same lists and while it has no exchange under way, or none does.
+    fn prepare(&self, groupings: &[Vec<Vec<usize>>]) -> Result<(), CollectiveError>;
+
+    /// Starts this device's part in an exchange whose output is not empty. With `leakable`, a transport may use the
+    /// caller's memory in place of its own.
+    ///
+    /// # Safety
+    /// The result is finished or dropped, and not forgotten, because other threads use the two slices until then.
+    unsafe fn start<'a>(
+        &'a self,
+        collective: &'a str,
+        exchange: &Exchange,
+        input: &'a [u8],
+        output: &'a mut [u8],
+        leakable: Option<&Leakable>,
+    ) -> Result<Box<dyn Underway + 'a>, CollectiveError>;
 
     /// Tells every device of the run that this one has failed, which ends their waits and its own.
     fn fail(&self, reason: &dyn Display);
@@ -62,31 +70,40 @@ pub trait Communicator: Send + Sync {
     fn attachment(&self) -> &OnceLock<Box<dyn Any + Send + Sync>>;
 }
 
-/// A caller's offer to leak the memory that it receives into.
+/// An exchange that has been started. Dropping it gives the exchange up.
+pub trait Underway {
+    /// Keeps the bytes moving while the device does other work.
+    fn continue_in_background(&mut self);
+
+    /// Waits until the output is complete and the input is no longer needed.
+    fn finish(self: Box<Self>) -> Result<(), CollectiveError>;
+}
+
+/// A caller's offer to leak the input and the output of an exchange. Clones are the same offer.
 ///
-/// MPI cannot cancel a receive once its message has begun to arrive. If the sender then stalls, a network card may write
-/// the rest at any later time, so that memory can never be used again. Without this offer, the transport must receive
-/// into memory of its own and copy.
+/// MPI cannot cancel a collective. After a timeout, a late peer or a network card may still read the input and write the
+/// output, so that memory can never be used again. Without this offer, the transport copies through memory of its own.
+#[derive(Clone)]
 pub struct Leakable {
-    must_leak: Cell<bool>,
+    must_leak: Arc<AtomicBool>,
 }
 
 impl Leakable {
     /// # Safety
-    /// If [`must_leak`](Self::must_leak) is true after an exchange that was given this, the memory of that exchange's
-    /// receives is never used or freed.
+    /// If [`must_leak`](Self::must_leak) is true after an exchange that was given this has ended, its input is never
+    /// changed or freed, and its output is never used or freed.
     pub unsafe fn new() -> Self {
-        Self { must_leak: Cell::new(false) }
+        Self { must_leak: Arc::default() }
     }
 
-    /// Tells the caller that a receive is unfinished. The exchange must then fail.
+    /// Tells the caller that the exchange is given up unfinished.
     pub fn demand_leak(&self) {
-        self.must_leak.set(true);
+        self.must_leak.store(true, Relaxed);
     }
 
     /// Whether the transport has taken up the offer.
     pub fn must_leak(&self) -> bool {
-        self.must_leak.get()
+        self.must_leak.load(Relaxed)
     }
 }
 
@@ -129,7 +146,12 @@ pub struct Exchange {
     pub pattern: Pattern,
     /// The devices' numbers.
     pub groups: Vec<Vec<usize>>,
+    /// Differs between collectives that must not meet. It is zero in the files of releases up to 0.1.1.
+    pub channel: u32,
 }
+
+/// Messages for [`Communicator::exchange`]: the sends, and then the receives.
+pub type Messages<'a> = (Vec<(usize, &'a [u8])>, Vec<(usize, &'a mut [u8])>);
 
 /// One device's part in an exchange, what it sends to itself included.
 #[derive(Default)]
@@ -150,7 +172,13 @@ impl Exchange {
             CollectiveKind::Broadcast => Pattern::Broadcast,
             CollectiveKind::AllReduce | CollectiveKind::ReduceScatter => return None,
         };
-        Some(Self { pattern, groups: collective.device_groups(config) })
+        let channel = collective.channel_id.unwrap_or(0) as u32;
+        Some(Self { pattern, groups: collective.device_groups(config), channel })
+    }
+
+    /// What the devices in an exchange compare, so that those in different ones fail instead of mixing their data.
+    pub fn identity(&self, input_bytes: usize) -> u64 {
+        u64::from(self.channel) << 32 ^ (input_bytes as u64) << 2 ^ self.pattern as u64
     }
 
     /// Checks the groups against the number of devices and the sizes. The other methods rely on this check.
@@ -202,6 +230,21 @@ impl Exchange {
         transfers
     }
 
+    /// Writes the part of `output` that needs no other device, and returns the messages that remain.
+    pub fn messages<'a>(&self, device: usize, input: &'a [u8], output: &'a mut [u8]) -> Messages<'a> {
+        let Transfers { sends, sources } = self.transfers(device, input.len());
+        if sources.is_empty() {
+            output.fill(0);
+        }
+        let mut sends: Vec<_> = sends.into_iter().map(|(target, part)| (target, &input[part])).collect();
+        let pieces = output.chunks_exact_mut((output.len() / sources.len().max(1)).max(1));
+        let mut receives: Vec<_> = sources.into_iter().zip(pieces).collect();
+        if let (Some(from), Some(to)) = (take_own(&mut sends, device), take_own(&mut receives, device)) {
+            to.copy_from_slice(from);
+        }
+        (sends, receives)
+    }
+
     /// Runs the exchange on host memory. A device without a communicator is the only one.
     pub fn run(
         &self,
@@ -211,26 +254,14 @@ impl Exchange {
         output: &mut [u8],
         leakable: Option<&Leakable>,
     ) -> Result<(), CollectiveError> {
-        if output.is_empty() {
-            return Ok(());
+        match communicator.filter(|_| !output.is_empty()) {
+            // SAFETY: the exchange is finished at once.
+            Some(communicator) => unsafe { communicator.start(name, self, input, output, leakable) }?.finish(),
+            None => {
+                self.messages(0, input, output);
+                Ok(())
+            }
         }
-        let device = communicator.map_or(0, Communicator::device);
-        let Transfers { sends, sources } = self.transfers(device, input.len());
-        if sources.is_empty() {
-            output.fill(0);
-        }
-        let mut sends: Vec<_> = sends.into_iter().map(|(target, part)| (target, &input[part])).collect();
-        let pieces = output.chunks_exact_mut(output.len() / sources.len().max(1));
-        let mut receives: Vec<_> = sources.into_iter().zip(pieces).collect();
-        let own_send = take_own(&mut sends, device);
-        let own_receive = take_own(&mut receives, device);
-        if let Some(communicator) = communicator {
-            communicator.exchange_leakable(name, Some(self.pattern), &sends, &mut receives, leakable)?;
-        }
-        if let (Some(from), Some(to)) = (own_send, own_receive) {
-            to.copy_from_slice(from);
-        }
-        Ok(())
     }
 }
 

@@ -34,7 +34,9 @@ mod view;
 pub use arena::{Arena, Piece};
 pub use buffer::{Buffer, BufferBytes, BufferError, SMALL_BUFFER_BYTES};
 pub use call::{Call, CallError, CallSite, CustomCall, HandlerError, Operand, Workers};
-pub use collective::{CollectiveError, Communicator, DeviceId, Exchange, Leakable, Pattern, Transfers};
+pub use collective::{
+    CollectiveError, Communicator, DeviceId, Exchange, Leakable, Messages, Pattern, Transfers, Underway,
+};
 pub use debug_info::{BufferHome, DebugInfo, InstructionRef, PlannedBuffer, ThunkOrigin, ThunkSummary, TracedProgram};
 pub use device_buffer::{DeviceArray, DeviceBuffer};
 pub use element::{Element, NativeType};

@@ -15,7 +15,7 @@ pub(crate) unsafe fn run(
     commands: &mut CommandStream<'_>,
     communicator: Option<&dyn Communicator>,
 ) -> Result<(), ExecuteError> {
-    let &BoundCollective { ref exchange, input, input_bytes, output, output_bytes } = collective;
+    let &BoundCollective { ref exchange, input, input_bytes, output, output_bytes, .. } = collective;
     if input_bytes == 0 || output_bytes == 0 {
         return Ok(());
     }
@@ -45,7 +45,7 @@ pub(crate) unsafe fn run(
             commands.stream.copy(from.address, to.address, size_bytes).map_err(on_device)?;
         }
         if let Some(communicator) = communicator.filter(|_| !(sends.is_empty() && receives.is_empty())) {
-            commands.stream.exchange(name, communicator, &sends, &receives)?;
+            commands.stream.exchange(name, exchange.identity(input_bytes), communicator, &sends, &receives)?;
         }
     }
     Ok(())
@@ -58,6 +58,7 @@ pub(crate) unsafe fn run(
 pub(crate) unsafe fn through_host(
     stream: &mut (impl Stream + ?Sized),
     name: &str,
+    identity: u64,
     communicator: &dyn Communicator,
     [sends, receives]: [&[Message]; 2],
 ) -> Result<(), ExecuteError> {
@@ -73,7 +74,7 @@ pub(crate) unsafe fn through_host(
     let from: Vec<_> = sends.iter().zip(&outgoing).map(|(message, buffer)| (message.peer, buffer.as_bytes())).collect();
     let to = receives.iter().zip(&mut incoming).map(|(message, buffer)| (message.peer, buffer.as_bytes_mut()));
     // As in NCCL, every exchange is just messages between pairs of devices.
-    communicator.exchange(name, Some(executable::Pattern::Permute), &from, &mut to.collect::<Vec<_>>())?;
+    communicator.exchange(name, Some(identity), &from, &mut to.collect::<Vec<_>>())?;
     for (message, buffer) in receives.iter().zip(&incoming) {
         // SAFETY: the caller vouches for the range.
         unsafe { stream.upload(buffer.as_bytes(), message.address) }.map_err(|error| error.at(name))?;

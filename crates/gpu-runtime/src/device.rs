@@ -189,12 +189,13 @@ pub trait Stream: Send {
     unsafe fn exchange(
         &mut self,
         collective: &str,
+        identity: u64,
         communicator: &dyn Communicator,
         sends: &[Message],
         receives: &[Message],
     ) -> Result<(), ExecuteError> {
         // SAFETY: the caller vouches for the messages.
-        unsafe { crate::collective::through_host(self, collective, communicator, [sends, receives]) }
+        unsafe { crate::collective::through_host(self, collective, identity, communicator, [sends, receives]) }
     }
 
     /// Until [`end_capture`](Self::end_capture), `launch`, `gemm`, `copy` and `memset` are recorded and not run, and

@@ -55,8 +55,10 @@ fn the_stored_collectives_give_their_results() {
     ];
     let expected = expected.map(|numbers| numbers.iter().flat_map(|number| number.to_le_bytes()).collect::<Vec<_>>());
     let cluster = Cluster::local(Cluster::DEFAULT_TIMEOUT);
-    for device in [DeviceType::Host, DeviceType::SimulatedGpu] {
-        let path = stored(&format!("collectives.{}.{ARCH}.helio", device.platform()));
+    // The file `overlapped` is of the same module, and has channels and overlapped thunks.
+    let (host, gpu) = (DeviceType::Host, DeviceType::SimulatedGpu);
+    for (name, device) in [("collectives", host), ("collectives", gpu), ("overlapped", host)] {
+        let path = stored(&format!("{name}.{}.{ARCH}.helio", device.platform()));
         // SAFETY: the project's own compiler made these files, and nothing writes to them.
         let compiled = unsafe { helio::Compiled::from_file(path) }.unwrap();
         let program = Program::load(compiled, device, &helio::builtin_custom_calls(), &cluster).unwrap();

@@ -57,7 +57,7 @@ fn for_each_payload(args: &mut ForEachPayload) -> Result<()> {
     args.error.get().map(drop)
 }
 
-/// A client has one process, so there is nothing to note.
+/// Helio hears of the other processes through MPI, so there is nothing to note.
 fn update_processes(args: &mut UpdateProcesses) -> Result<()> {
     args.client.get().map(drop)
 }
@@ -76,25 +76,25 @@ functions! {
     PJRT_Client_Create: client::create,
     PJRT_Client_Destroy: client::destroy,
     PJRT_Client_PlatformName: get(|_: &Arc<Client>| View::text(client::PLATFORM_NAME)),
-    PJRT_Client_ProcessIndex: get(|_: &Arc<Client>| 0i32),
+    PJRT_Client_ProcessIndex: get(|client: &Arc<Client>| client.options.process_index as i32),
     PJRT_Client_PlatformVersion: get(|client: &Arc<Client>| View::text(&client.version)),
     PJRT_Client_Devices: get(|client: &Arc<Client>| View::of(&client.devices)),
-    PJRT_Client_AddressableDevices: get(|client: &Arc<Client>| View::of(&client.devices)),
+    PJRT_Client_AddressableDevices: get(|client: &Arc<Client>| View::of(&client.local_devices)),
     PJRT_Client_LookupDevice: client::look_up_device,
-    PJRT_Client_LookupAddressableDevice: client::look_up_device,
+    PJRT_Client_LookupAddressableDevice: client::look_up_local_device,
     PJRT_Client_AddressableMemories: get(|client: &Arc<Client>| View::of(&client.memories)),
     PJRT_Client_Compile: loaded::compile,
     PJRT_Client_DefaultDeviceAssignment: client::default_assignment,
     PJRT_Client_BufferFromHostBuffer: transfer::upload,
     PJRT_DeviceDescription_Id: get(|device: &Device| device.id),
-    PJRT_DeviceDescription_ProcessIndex: get(|_: &Device| 0i32),
+    PJRT_DeviceDescription_ProcessIndex: get(|device: &Device| device.location.process_index),
     PJRT_DeviceDescription_Attributes: get(|_: &Device| CountedView::of::<NamedValue>(&[])),
     PJRT_DeviceDescription_Kind: get(|_: &Device| View::text(client::PLATFORM_NAME)),
     PJRT_DeviceDescription_DebugString: get(|device: &Device| View::text(&device.short_name)),
     PJRT_DeviceDescription_ToString: get(|device: &Device| View::text(&device.name)),
     PJRT_Device_GetDescription: get(Address::of::<Device>),
-    PJRT_Device_IsAddressable: get(|_: &Device| true),
-    PJRT_Device_LocalHardwareId: get(|device: &Device| device.id),
+    PJRT_Device_IsAddressable: get(Device::is_local),
+    PJRT_Device_LocalHardwareId: get(|device: &Device| device.location.local_id.unwrap_or(-1)),
     PJRT_Device_AddressableMemories: get(|device: &Device| View::of(device.memories())),
     PJRT_Device_DefaultMemory: get(Device::default_memory),
     PJRT_Device_MemoryStats: device::memory_stats,

@@ -21,9 +21,19 @@ pub(crate) fn memory_kind_id(name: &str) -> Result<usize> {
     position.ok_or_else(|| Error::invalid(format!("{name:?} is none of the memory kinds {MEMORY_KINDS:?}")))
 }
 
+/// Where a device is among the processes.
+#[derive(Clone, Copy)]
+pub(crate) struct Location {
+    pub(crate) process_index: i32,
+    pub(crate) rank: usize,
+    /// The device's position in its process, if that is this one.
+    pub(crate) local_id: Option<i32>,
+}
+
 /// This serves as its own `PJRT_DeviceDescription`.
 pub(crate) struct Device {
     pub(crate) id: i32,
+    pub(crate) location: Location,
     pub(crate) name: String,
     pub(crate) short_name: String,
     memories: OnceLock<[&'static Memory; MEMORY_KINDS.len()]>,
@@ -34,9 +44,10 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(crate) fn new(id: i32, client: &Weak<Client>) -> &'static Self {
+    pub(crate) fn new(id: i32, location: Location, client: &Weak<Client>) -> &'static Self {
         let device: &'static Self = Box::leak(Box::new(Self {
             id,
+            location,
             name: format!("CpuDevice(id={id})"),
             short_name: format!("cpu:{id}"),
             memories: OnceLock::new(),
@@ -46,6 +57,17 @@ impl Device {
         }));
         device.memories.get_or_init(|| std::array::from_fn(|kind_id| Memory::new(device, kind_id)));
         device
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        self.location.local_id.is_some()
+    }
+
+    pub(crate) fn require_local(&self) -> Result<()> {
+        if self.is_local() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("{} belongs to process {}", self.short_name, self.location.process_index)))
     }
 
     pub(crate) fn memories(&self) -> &[&'static Memory] {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
 use helio::plugin::Promise;
-use helio::{Argument, Cluster, Completion, Enqueued, Executable, ExecuteOptions};
+use helio::{Argument, Completion, Enqueued, Executable, ExecuteOptions, PendingBuffer};
 
 use crate::abi::{Address, Handle, List, Nested, Owned, arguments};
 use crate::buffer::{Buffer, Contents};
@@ -19,7 +19,7 @@ use crate::event::Event;
 use crate::ffi::Run;
 use crate::loaded::Loaded;
 use crate::types::token_shape;
-use crate::{lock, profiler};
+use crate::{lock, profiler, together};
 
 /// What the client passes to an execution's custom calls: pointers, each with the number of its type.
 #[derive(Default)]
@@ -47,15 +47,29 @@ arguments! {
 }
 
 /// The arguments of one device.
-struct Inputs {
-    device: &'static Device,
-    arrays: Vec<Contents>,
+pub(crate) struct Inputs {
+    pub(crate) device: &'static Device,
+    pub(crate) arrays: Vec<Contents>,
     tokens: Vec<Contents>,
 }
 
-enum Outputs {
+impl Inputs {
+    /// Whether the execution cannot go to a queue, which waits only for arrays. A token that is not ready may come from
+    /// another thread, or carry an error.
+    pub(crate) fn needs_caller(&self, loaded: &Loaded) -> bool {
+        loaded.calls_client || !self.tokens.iter().all(Contents::is_ready) || !loaded.client.options.is_asynchronous
+    }
+}
+
+pub(crate) enum Outputs {
     Ready(Vec<helio::Buffer>),
-    Pending(Enqueued),
+    Pending(Vec<PendingBuffer>, Completion),
+}
+
+impl From<Enqueued> for Outputs {
+    fn from(Enqueued { results, completion, .. }: Enqueued) -> Self {
+        Self::Pending(results, completion)
+    }
 }
 
 pub(crate) fn execute(args: &mut Execute) -> Result<()> {
@@ -91,24 +105,30 @@ pub(crate) fn execute(args: &mut Execute) -> Result<()> {
         }
         Ok(())
     };
-    if devices.len() == 1 {
-        return deliver(0, unless_cancelled(&*executable, run(loaded, &*executable, inputs(0)?, context))?);
+    if executable.signature().device_count() == 1 && devices.len() == 1 {
+        let outcome = run(loaded, &*executable, inputs(0)?, context);
+        return deliver(0, outcome.or_else(|error| if_cancelled(&*executable, error))?);
     }
-    let inputs = (0..devices.len()).map(inputs).collect::<Result<_>>()?;
-    let results = Cluster::local(Cluster::DEFAULT_TIMEOUT).run(devices.len(), inputs, |replica, inputs| {
-        run_here(loaded, &*executable, inputs, context, replica.options(ExecuteOptions::default()))
-    })?;
-    results.into_iter().enumerate().try_for_each(|(index, results)| deliver(index, Outputs::Ready(results)))
+    let outputs =
+        match together::run(loaded, &executable, (0..devices.len()).map(inputs).collect::<Result<_>>()?, context) {
+            Ok(outputs) => outputs,
+            Err(error) => devices.iter().map(|_| if_cancelled(&*executable, error.clone())).collect::<Result<_>>()?,
+        };
+    outputs.into_iter().enumerate().try_for_each(|(index, outputs)| deliver(index, outputs))
 }
 
 fn check_counts(args: &Execute, loaded: &Loaded, device_count: usize) -> Result<()> {
     let program = &loaded.program;
-    let needed = program.compiled.signature().device_count();
+    let needed = if loaded.is_portable() { 1 } else { loaded.devices.len() };
     if args.device_count != needed || device_count != needed {
         let lists = args.device_count;
         return Err(Error::invalid(format!(
-            "the program runs on {needed} devices, and is given {device_count} with {lists} lists of arguments"
+            "the program runs on {needed} devices of this process, and is given {device_count} with {lists} lists of \
+             arguments"
         )));
+    }
+    if needed == 0 {
+        return Ok(());
     }
     if args.argument_count != program.parameters.len() {
         let (given, expected) = (args.argument_count, program.parameters.len());
@@ -166,18 +186,17 @@ fn take_inputs(loaded: &Loaded, device: &'static Device, buffers: &[Handle<Buffe
 }
 
 fn run(loaded: &Loaded, executable: &dyn Executable, inputs: Inputs, context: Option<&Context>) -> Result<Outputs> {
-    let has_tokens_ready = inputs.tokens.iter().all(Contents::is_ready);
     let is_quick = loaded.is_quick && inputs.arrays.iter().all(Contents::is_ready);
-    // The queue waits only for arrays. A token that is not ready may come from another thread, or carry an error.
-    if is_quick || loaded.calls_client || !has_tokens_ready || !loaded.client.options.is_asynchronous {
+    if is_quick || inputs.needs_caller(loaded) {
         return run_here(loaded, executable, inputs, context, ExecuteOptions::default()).map(Outputs::Ready);
     }
     let options = profiler::trace(loaded, inputs.device, ExecuteOptions::default())?;
     let arguments = inputs.arrays.into_iter().map(Contents::into_pending).collect();
-    loaded.client.in_flight.enqueue(executable, arguments, options).map(Outputs::Pending)
+    let enqueue = |token| Ok(executable.enqueue(arguments, &options.with_cancel_token(token))?);
+    loaded.client.in_flight.enqueue(enqueue).map(Outputs::from)
 }
 
-fn run_here(
+pub(crate) fn run_here(
     loaded: &Loaded,
     executable: &dyn Executable,
     Inputs { device, arrays, tokens }: Inputs,
@@ -197,15 +216,13 @@ fn run_here(
 
 /// After Ctrl-C, the call returns failed results instead of an error. Python then raises `KeyboardInterrupt`, which an
 /// error would hide.
-fn unless_cancelled(executable: &dyn Executable, outcome: Result<Outputs>) -> Result<Outputs> {
-    match outcome {
-        Err(error) if error.is(Code::Cancelled) => {
-            let (promise, failed) = Promise::new(executable.signature().results(), None);
-            promise.fulfil(Err(error.into_outcome()));
-            Ok(Outputs::Pending(failed))
-        }
-        outcome => outcome,
+fn if_cancelled(executable: &dyn Executable, error: Error) -> Result<Outputs> {
+    if !error.is(Code::Cancelled) {
+        return Err(error);
     }
+    let (promise, failed) = Promise::new(executable.signature().results(), None);
+    promise.fulfil(Err(error.into_outcome()));
+    Ok(failed.into())
 }
 
 /// Passes each result to `put` with its position, tokens included, and returns the event of the execution's end.
@@ -223,7 +240,7 @@ fn distribute(loaded: &Loaded, device: &Device, outputs: Outputs, put: impl Fn(u
     };
     match outputs {
         Outputs::Ready(arrays) => put_all(&mut arrays.into_iter().map(Contents::Ready), None).map(|()| Event::Done),
-        Outputs::Pending(Enqueued { results, completion, .. }) => {
+        Outputs::Pending(results, completion) => {
             put_all(&mut results.into_iter().map(Contents::Pending), Some(&completion))?;
             Ok(Event::Pending(completion))
         }

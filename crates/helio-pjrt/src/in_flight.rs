@@ -5,7 +5,7 @@ use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use helio::plugin::Promise;
-use helio::{CancelToken, Completion, Enqueued, Executable, ExecuteOptions, PendingBuffer};
+use helio::{CancelToken, Completion, Enqueued, ExecuteOptions};
 
 use crate::error::{Code, Error, Result};
 use crate::{interrupt, lock};
@@ -44,12 +44,8 @@ impl InFlight {
         CancelToken::new()
     }
 
-    pub(crate) fn enqueue(
-        &self,
-        executable: &dyn Executable,
-        arguments: Vec<PendingBuffer>,
-        options: ExecuteOptions,
-    ) -> Result<Enqueued> {
+    /// Calls `enqueue` with the token by which its execution is to be stopped, once there is room for one more.
+    pub(crate) fn enqueue(&self, enqueue: impl FnOnce(CancelToken) -> Result<Enqueued>) -> Result<Enqueued> {
         let token = self.new_token();
         let oldest = {
             let mut queued = lock(&self.queued);
@@ -61,7 +57,7 @@ impl InFlight {
         if let Some(error) = failure.filter(|error| error.is(Code::Cancelled)) {
             return Err(error);
         }
-        let enqueued = executable.enqueue(arguments, &options.with_cancel_token(token.clone()))?;
+        let enqueued = enqueue(token.clone())?;
         lock(&self.queued).push_back(Execution { completion: enqueued.completion.clone(), token });
         Ok(enqueued)
     }

@@ -22,12 +22,14 @@ mod loaded;
 mod options;
 mod partitioners;
 mod ports;
+mod processes;
 mod profiler;
 mod program;
 mod python;
 mod shardings;
 #[cfg(test)]
 mod tests;
+mod together;
 mod transfer;
 mod types;
 mod wire;

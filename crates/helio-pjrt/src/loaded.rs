@@ -23,7 +23,10 @@ const MIN_REPORTED_GATHER_BYTES: usize = 1 << 20;
 pub(crate) struct Loaded {
     pub(crate) client: Arc<Client>,
     pub(crate) program: Arc<Program>,
-    /// The device of each replica. A portable executable has none, and is given one for each execution.
+    /// The program's devices in all processes. A portable executable has none, and is given one for each execution.
+    all_devices: Vec<&'static Device>,
+    pub(crate) assignment: plugin::Assignment,
+    /// Those of them that are in this process.
     pub(crate) devices: Vec<&'static Device>,
     /// The replica and the partition of each device.
     pub(crate) logical_ids: Vec<[i32; 2]>,
@@ -39,7 +42,10 @@ pub(crate) struct Loaded {
 impl Loaded {
     fn new(client: &Arc<Client>, program: Arc<Program>, request: &wire::CompileOptions) -> Result<Owned<Self>> {
         let signature = program.compiled.signature();
-        let devices = assigned_devices(client, request, signature.device_count())?;
+        let all_devices = assigned_devices(client, request, signature.device_count())?;
+        let ranks: Vec<_> = all_devices.iter().map(|device| device.location.rank).collect();
+        let assignment = plugin::Assignment::new(&program.compiled, &ranks, client.rank());
+        let local = || assignment.local_devices().iter().copied();
         let with_handlers = ffi::registry::client_for(client, &program.compiled.custom_call_targets())?;
         let executable = plugin::load(with_handlers.as_ref().unwrap_or(&client.helio), program.compiled.clone())?;
         let mut is_donated = vec![false; signature.parameters().len()];
@@ -48,8 +54,10 @@ impl Loaded {
         let partitions = signature.num_partitions() as i32;
         Ok(Owned::new(Self {
             client: Arc::clone(client),
-            logical_ids: (0..devices.len() as i32).map(|number| [number / partitions, number % partitions]).collect(),
-            devices,
+            logical_ids: local().map(|number| [number as i32 / partitions, number as i32 % partitions]).collect(),
+            devices: local().map(|number| all_devices[number]).collect(),
+            all_devices,
+            assignment,
             is_donated,
             // Only the queue leaves results on a GPU.
             is_quick: program.compiled.platform() == helio::Platform::Cpu
@@ -58,6 +66,10 @@ impl Loaded {
             executable: Mutex::new(Some(executable.into())),
             program,
         }))
+    }
+
+    pub(crate) fn is_portable(&self) -> bool {
+        self.all_devices.is_empty()
     }
 
     pub(crate) fn executable(&self) -> Result<Arc<dyn helio::Executable>> {
@@ -72,13 +84,13 @@ impl Loaded {
 
     /// The devices as a `DeviceAssignmentProto`, which is empty for a portable executable.
     pub(crate) fn assignment(&self) -> Vec<u8> {
-        if self.devices.is_empty() {
+        if self.is_portable() {
             return Vec::new();
         }
         let signature = self.program.compiled.signature();
         let (replica_count, count) = (signature.num_replicas() as i32, signature.num_partitions());
         let partition = |first| wire::Partition {
-            device_ids: self.devices[first..].iter().step_by(count).map(|device| device.id.into()).collect(),
+            device_ids: self.all_devices[first..].iter().step_by(count).map(|device| device.id.into()).collect(),
         };
         let partitions = (0..count).map(partition).collect();
         wire::DeviceAssignment { replica_count, partition_count: count as i32, partitions }.encode_to_vec()
@@ -89,7 +101,7 @@ fn assigned_devices(client: &Client, request: &wire::CompileOptions, count: usiz
     let ids: Vec<i64> = match request.build.as_ref().and_then(|build| build.assignment.as_ref()) {
         _ if request.is_portable && count == 1 => return Ok(Vec::new()),
         Some(assignment) => assignment.by_replica(),
-        None => (0..count as i64).collect(),
+        None => return Ok(client.default_devices(count)?.to_vec()),
     };
     if ids.len() != count {
         return Err(Error::invalid(format!("a program for {count} devices is assigned to {}", ids.len())));

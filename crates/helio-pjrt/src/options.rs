@@ -5,9 +5,10 @@ use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use helio::plugin::KernelCache;
-use helio::{CompileOptions, OptPreset};
+use helio::{Cluster, CompileOptions, OptPreset};
 
 use crate::abi::NamedValue;
 use crate::error::{Error, Result};
@@ -30,6 +31,9 @@ pub(crate) enum Lapack {
 pub(crate) struct ClientOptions {
     pub(crate) device_count: usize,
     pub(crate) hardware: Hardware,
+    pub(crate) process_count: usize,
+    pub(crate) process_index: usize,
+    pub(crate) collective_timeout: Duration,
     pub(crate) threads: Option<NonZeroUsize>,
     pub(crate) memory_limit_bytes: Option<usize>,
     pub(crate) preset: OptPreset,
@@ -44,8 +48,12 @@ impl ClientOptions {
     /// Unknown options are ignored, because clients pass the same ones to every plugin.
     pub(crate) fn read(given: &[NamedValue]) -> Result<Self> {
         let options = Options(given);
-        if options.parsed::<usize>("num_nodes")?.is_some_and(|count| count > 1) {
-            return Err(Error::unimplemented("Helio's plugin runs in one process, and cannot join `jax.distributed`"));
+        let (process_index, process_count) =
+            (options.parsed("node_id")?.unwrap_or(0), options.parsed("num_nodes")?.unwrap_or(1));
+        if process_index >= process_count {
+            return Err(Error::invalid(format!(
+                "node_id is {process_index}, and must be below num_nodes, {process_count}"
+            )));
         }
         let device_count = options.parsed("num_devices")?.unwrap_or(1);
         if !(1..=MAX_DEVICES).contains(&device_count) {
@@ -56,6 +64,9 @@ impl ClientOptions {
         Ok(Self {
             device_count,
             hardware: options.parsed("device")?.unwrap_or_default(),
+            process_count,
+            process_index,
+            collective_timeout: options.read("collective_timeout_sec", seconds)?.unwrap_or(Cluster::DEFAULT_TIMEOUT),
             threads: options.parsed("threads")?,
             memory_limit_bytes: options.parsed("memory_limit")?,
             preset: options.read("opt_preset", preset)?.unwrap_or_default(),
@@ -129,6 +140,11 @@ fn preset(name: &str) -> std::result::Result<OptPreset, &'static str> {
         "fast_compile" => Ok(OptPreset::FastCompile),
         _ => Err("the presets are fast_runtime and fast_compile"),
     }
+}
+
+fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a positive number of seconds")
 }
 
 fn lapack(name: &str) -> std::result::Result<Lapack, &'static str> {

@@ -1,4 +1,5 @@
-//! Helio's own extension, which serves the package `helio-jax`: Python callbacks, handlers of several stages, and Ctrl-C.
+//! Helio's own extension, which serves the package `helio-jax`: Python callbacks, handlers of several stages, Ctrl-C,
+//! and the end of MPI.
 //!
 //! The library does not link Python. The package gives it a `ctypes` function that makes the calls. The extension is
 //! private to the package, which ships with the library, and may change with any release.
@@ -11,7 +12,7 @@ use helio::{Call, CallSite, HandlerError};
 use crate::abi::{Address, Extension, Function, Given, List, Nothing, arguments, functions};
 use crate::error::{Code, Error, Result};
 use crate::ffi::{self, Handler, Run, registry};
-use crate::{api, interrupt};
+use crate::{api, interrupt, processes};
 
 /// The custom calls whose function takes arrays and returns its results.
 const RETURNING_TARGETS: [&str; 2] = ["xla_ffi_python_cpu_callback", "xla_ffi_partitioned_python_cpu_callback"];
@@ -129,6 +130,7 @@ functions! {
     wait_for_interrupt: act(interrupt::wait),
     stop_long_executions: act(interrupt::stop_long_executions),
     offer_layouts: offer_layouts,
+    leave_job: act(processes::leave),
 }
 
 /// The number is far from those of PJRT's own extensions, and spells `HELI`.

@@ -75,6 +75,7 @@ fn placed(array: helio::Buffer, code: i32, device: &Handle<Device>, memory: &Han
         Some(memory) => memory.lasting(),
         None => device.get()?.default_memory(),
     };
+    memory.device.require_local()?;
     let make = if code == TOKEN_CODE { Buffer::token } else { Buffer::new };
     Ok(Owned::new(make(memory.device.resident(array)?, memory)))
 }

@@ -32,8 +32,11 @@ pub(crate) fn run(
         let size = operand.bytes().len();
         (0..count).map(|member| Array::from_bytes(operand.shape(), &all.as_bytes()[member * size..][..size])).collect()
     };
+    let shapes: Vec<_> = operands.iter().map(|operand| operand.shape()).collect();
+    let channel = collective.rendezvous_key(&shapes, collective.combiner.map(|id| &evaluator.computations[id.index()]));
     let mut results = Vec::new();
     if let (Permute | Broadcast, Some(exchange)) = (collective.kind, Exchange::of(collective, device.config)) {
+        let exchange = Exchange { channel, ..exchange };
         for operand in operands {
             results.extend(exchanged(&exchange, operand, 1)?);
         }
@@ -41,7 +44,7 @@ pub(crate) fn run(
         let place = |group: Vec<usize>| Some((group.iter().position(|&member| member == id)?, group));
         let (position, group) =
             groups.into_iter().find_map(place).expect("the groups were checked to hold every device");
-        let (size, gather) = (group.len(), Exchange { pattern: Pattern::AllGather, groups: vec![group] });
+        let (size, gather) = (group.len(), Exchange { pattern: Pattern::AllGather, groups: vec![group], channel });
         for (index, operand) in operands.iter().enumerate() {
             let members = exchanged(&gather, operand, size)?;
             let own_piece = |array: &Array, dimension| piece(array, dimension, position, size);

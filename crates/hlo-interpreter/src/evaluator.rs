@@ -20,7 +20,7 @@ use crate::{Result, fft, indexing, linear, movement, random, reduction, scan};
 struct NotConstant(&'static str);
 
 pub(crate) struct Evaluator<'a> {
-    computations: &'a [Computation],
+    pub(crate) computations: &'a [Computation],
     /// `None` while folding constants.
     handlers: Option<&'a Handlers>,
     pub(crate) rng_state: u128,

@@ -1,6 +1,10 @@
 //! The ops through which devices communicate, and which devices take part in each.
 
-use crate::{ComputationId, ModuleConfig};
+use std::hash::{Hash, Hasher};
+
+use rustc_hash::FxHasher;
+
+use crate::{ArrayShape, Computation, ComputationId, ModuleConfig};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum CollectiveKind {
@@ -87,6 +91,27 @@ impl Collective {
     pub fn among(kind: CollectiveKind, groups: Vec<Vec<usize>>) -> Self {
         let (channel_id, use_global_device_ids) = (Some(1), true);
         Self { kind, is_start: false, groups, channel_id, use_global_device_ids, dimension: None, combiner: None }
+    }
+
+    /// A number that two collectives share if devices in one may meet devices in the other, as they can in the branches
+    /// of a conditional. As in XLA, they need the same kind and channel. They must also compute the same function.
+    pub fn rendezvous_key(&self, operands: &[&ArrayShape], combiner: Option<&Computation>) -> u32 {
+        let mut hasher = FxHasher::default();
+        (self.kind, &self.groups, self.channel_id, self.use_global_device_ids, self.dimension).hash(&mut hasher);
+        operands.iter().for_each(|shape| (shape.element_type(), shape.dims()).hash(&mut hasher));
+        // Each instruction is hashed by what it computes, so that the order in which they are listed does not matter.
+        if let Some(combiner) = combiner {
+            let mut hashes = Vec::new();
+            for instruction in combiner.instructions() {
+                let mut hasher = FxHasher::default();
+                instruction.op.hash(&mut hasher);
+                instruction.operands.iter().for_each(|operand| hasher.write_u64(hashes[operand.index()]));
+                hashes.push(hasher.finish());
+            }
+            hasher.write_u64(hashes[combiner.root().index()]);
+        }
+        let hash = hasher.finish();
+        ((hash >> 32 ^ hash) as u32).max(1)
     }
 
     pub(crate) fn id_space(&self) -> IdSpace {

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod attention;
+mod batch_exchanges;
 mod canonical;
 mod capabilities;
 mod emit;
@@ -56,6 +57,7 @@ pub const PIPELINE: &[Pass] = &[
     ("sequential", |module, _| sequential::run(module)),
     ("rng", |module, _| Ok(rng::run(module))),
     ("simplify", simplify::run),
+    ("batch_exchanges", |module, _| Ok(batch_exchanges::run(module))),
     ("expand", |module, options| then_simplify(module, options, composite::applies, composite::run)),
     ("complex", |module, options| then_simplify(module, options, complex::applies, complex::run)),
     ("combiners", |module, options| {

@@ -1,12 +1,13 @@
 //! The validator, which turns thunks into the bound form that can run.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use executable::{DeviceId, Exchange};
 
 use crate::{
-    Access, Binder, Collective, Invalid, InvalidThunk, MAX_NESTING, Outputs, Place, Slice, Thunk, ThunkKind, invalid,
-    require, require_disjoint,
+    Access, Binder, Collective, Invalid, InvalidThunk, MAX_NESTING, Outputs, Place, Slice, Thunk, ThunkKind,
+    all_thunks, invalid, require, require_disjoint,
 };
 
 /// A thunk whose slices have been checked. `Op` is the bound form of a platform's own operations.
@@ -27,6 +28,9 @@ pub enum BoundKind<Op> {
         size_bytes: usize,
     },
     Collective(Box<BoundCollective>),
+    /// Waits for the overlapped collective that has the same label. The validator adds this after the last thunk that
+    /// the collective overlaps.
+    Await,
     DeviceId {
         id: DeviceId,
         num_partitions: usize,
@@ -59,6 +63,8 @@ pub struct BoundCollective {
     pub input_bytes: usize,
     pub output: Place,
     pub output_bytes: usize,
+    /// Whether an [`Await`](BoundKind::Await) for it follows in its sequence.
+    pub is_overlapped: bool,
 }
 
 /// What errors, observers and profiles say about a thunk. An ordinary execution never reads it.
@@ -98,7 +104,9 @@ impl<'a, K: Copy, F> Validator<'_, 'a, K, F> {
         E: From<InvalidThunk>,
     {
         let mut bound = Vec::with_capacity(thunks.len());
-        for thunk in thunks {
+        // The labels of the overlapped collectives, by the position of the last thunk that they overlap.
+        let mut awaited: BTreeMap<usize, Vec<Arc<Label>>> = BTreeMap::new();
+        for (position, thunk) in thunks.iter().enumerate() {
             if nesting > MAX_NESTING {
                 let reason = invalid!("it is inside more than {MAX_NESTING} loops and conditionals");
                 return Err(reason.of_thunk(&thunk.name).into());
@@ -114,6 +122,14 @@ impl<'a, K: Copy, F> Validator<'_, 'a, K, F> {
                 inner.push(self.sequence(thunks, nesting + 1)?);
             }
             self.add(thunk, inner, &mut bound)?;
+            if let ThunkKind::Collective(collective) = &thunk.kind
+                && let (count @ 1.., Some(start)) = (collective.overlapped_thunks, bound.last())
+            {
+                check_overlap(collective, &thunks[position + 1..]).map_err(|reason| reason.of_thunk(&thunk.name))?;
+                awaited.entry(position + count).or_default().push(Arc::clone(&start.label));
+            }
+            let labels = awaited.remove(&position).into_iter().flatten();
+            bound.extend(labels.map(|label| BoundThunk { kind: BoundKind::Await, label }));
         }
         Ok(bound.into())
     }
@@ -186,7 +202,7 @@ fn bind_shared<Op, Bound, K: Copy>(
 }
 
 fn bind_collective<K: Copy>(collective: &Collective, binder: &Binder<'_, K>) -> Result<BoundCollective, Invalid> {
-    let &Collective { ref exchange, input, output } = collective;
+    let &Collective { ref exchange, input, output, overlapped_thunks } = collective;
     exchange.validate(binder.signature().device_count(), input.size_bytes, output.size_bytes).map_err(Invalid)?;
     require_disjoint(&[input], &[output])?;
     Ok(BoundCollective {
@@ -195,7 +211,24 @@ fn bind_collective<K: Copy>(collective: &Collective, binder: &Binder<'_, K>) -> 
         input_bytes: input.size_bytes,
         output: binder.slice(output, Access::Write)?,
         output_bytes: output.size_bytes,
+        is_overlapped: overlapped_thunks > 0,
     })
+}
+
+/// Checks the thunks that run during a collective, as far as their slices tell. Those of a platform's own operations
+/// do not, since a kernel of several merged steps is given whole allocations.
+fn check_overlap<Op>(collective: &Collective, following: &[Thunk<Op>]) -> Result<(), Invalid> {
+    let &Collective { input, output, overlapped_thunks, .. } = collective;
+    require!(overlapped_thunks <= following.len(), "it overlaps {overlapped_thunks} of {} thunks", following.len());
+    for thunk in all_thunks(&following[..overlapped_thunks]) {
+        let (from, to) = match &thunk.kind {
+            &ThunkKind::Copy { from, to } => (from, to),
+            ThunkKind::Collective(other) => (other.input, other.output),
+            _ => continue,
+        };
+        require_disjoint(&[input, from], &[output, to])?;
+    }
+    Ok(())
 }
 
 fn outputs<Op: Outputs>(kind: &ThunkKind<Op>) -> Vec<Slice> {

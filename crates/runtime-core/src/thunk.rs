@@ -102,6 +102,16 @@ pub struct Collective {
     pub exchange: Exchange,
     pub input: Slice,
     pub output: Slice,
+    /// How many of the thunks that follow in this sequence may run before the exchange has ended. They neither write
+    /// its input nor touch its output.
+    pub overlapped_thunks: usize,
+}
+
+impl Collective {
+    /// Makes an exchange that ends before the next thunk starts.
+    pub fn new(exchange: Exchange, input: Slice, output: Slice) -> Self {
+        Self { exchange, input, output, overlapped_thunks: 0 }
+    }
 }
 
 /// Where the code of a kernel is: a function's name within one of the program's objects.

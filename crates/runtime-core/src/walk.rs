@@ -1,6 +1,8 @@
 //! The walker, which runs bound thunks in order and follows their control flow on every platform.
 
-use executable::{Communicator, ExecuteError, ExecuteOptions, Observer, StopFlag};
+use std::ptr;
+
+use executable::{Communicator, ExecuteError, ExecuteOptions, Observer, StopFlag, Underway};
 
 use crate::{BoundCollective, BoundKind, BoundThunk, Label, Place};
 
@@ -28,6 +30,18 @@ pub trait Runner {
         label: &Label,
     ) -> Result;
 
+    /// Starts a collective, which must be finished or dropped before the execution ends. A platform that cannot overlap
+    /// it with other thunks carries it out at once, and returns `None`.
+    unsafe fn start_exchange<'a>(
+        &mut self,
+        collective: &'a BoundCollective,
+        communicator: Option<&'a dyn Communicator>,
+        label: &'a Label,
+    ) -> Result<Option<Box<dyn Underway + 'a>>> {
+        // SAFETY: the caller promises the same.
+        unsafe { self.exchange(collective, communicator, label) }.map(|()| None)
+    }
+
     /// Brings a few bytes to the host, once all earlier work is done.
     unsafe fn read<const BYTES: usize>(&mut self, from: Place, label: &Label) -> Result<[u8; BYTES]>;
 
@@ -53,13 +67,18 @@ pub unsafe fn run_thunks<R: Runner>(
     options: &ExecuteOptions,
     communicator: Option<&dyn Communicator>,
 ) -> Result {
-    let mut walker = Walker { runner, options, communicator, stop: options.stop_flag() };
+    let mut walker = Walker { runner, options, communicator, stop: options.stop_flag(), underway: Vec::new() };
     // SAFETY: the caller promises the same.
-    unsafe {
+    let outcome = unsafe {
         match options.observer().is_some() || options.tracer().is_some() {
-            true => walker.sequence::<true>(thunks)?,
-            false => walker.sequence::<false>(thunks)?,
+            true => walker.sequence::<true>(thunks),
+            false => walker.sequence::<false>(thunks),
         }
+    };
+    if let Err(error) = outcome {
+        // Giving up a collective leaves the devices' messages out of step, so nobody may go on.
+        communicator.filter(|_| !walker.underway.is_empty()).inspect(|communicator| communicator.fail(&error));
+        return Err(error);
     }
     // The last kernel may have returned early because of the flag.
     walker.stop.check()
@@ -70,20 +89,25 @@ struct Walker<'a, R> {
     options: &'a ExecuteOptions,
     communicator: Option<&'a dyn Communicator>,
     stop: &'a StopFlag,
+    /// The overlapped collectives that have not been awaited.
+    underway: Vec<(&'a Label, Box<dyn Underway + 'a>)>,
 }
 
-impl<R: Runner> Walker<'_, R> {
+impl<'a, R: Runner> Walker<'a, R> {
     /// `WATCHED` says whether there is an observer or a tracer. It is a constant so that other executions do not pay
-    /// for the test.
+    /// for the test. A watched execution overlaps nothing, so that each thunk has a time and outputs of its own.
     ///
     /// # Safety
     /// As for [`run_thunks`].
-    unsafe fn sequence<const WATCHED: bool>(&mut self, thunks: &[BoundThunk<R::Op>]) -> Result {
+    unsafe fn sequence<const WATCHED: bool>(&mut self, thunks: &'a [BoundThunk<R::Op>]) -> Result {
         let stop = self.stop;
         for BoundThunk { kind, label } in thunks {
             // A kernel that was stopped leaves unfinished outputs, which no custom call or collective may see.
             stop.check()?;
             if WATCHED {
+                if matches!(kind, BoundKind::Await) {
+                    continue;
+                }
                 self.before(label)?;
             }
             // SAFETY: the validator bound each place for the size that is used here, and the caller vouches for the runner.
@@ -91,6 +115,10 @@ impl<R: Runner> Walker<'_, R> {
                 match *kind {
                     BoundKind::Op(ref op) => self.runner.run(op, label)?,
                     BoundKind::Copy { from, to, size_bytes } => self.runner.copy(from, to, size_bytes, label)?,
+                    BoundKind::Collective(ref collective) if collective.is_overlapped && !WATCHED => {
+                        self.start(collective, label)?
+                    }
+                    BoundKind::Await => self.finish(label)?,
                     BoundKind::Collective(ref collective) => {
                         self.runner.exchange(collective, self.communicator, label)?
                     }
@@ -127,6 +155,22 @@ impl<R: Runner> Walker<'_, R> {
             }
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As for [`run_thunks`].
+    #[inline(never)]
+    unsafe fn start(&mut self, collective: &'a BoundCollective, label: &'a Label) -> Result {
+        // SAFETY: the caller vouches for the runner, and the walker drops the exchange if it does not finish it.
+        let started = unsafe { self.runner.start_exchange(collective, self.communicator, label) }?;
+        self.underway.extend(started.map(|exchange| (label, exchange)));
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn finish(&mut self, label: &Label) -> Result {
+        let Some(position) = self.underway.iter().position(|started| ptr::eq(started.0, label)) else { return Ok(()) };
+        self.underway.swap_remove(position).1.finish().map_err(|error| Box::new(error.into()))
     }
 
     #[inline(never)]

@@ -88,6 +88,11 @@ impl<W> Site<'_, W> {
     pub fn push_step(&mut self, step: Step<W>) {
         self.steps.push(step);
     }
+
+    /// Lets the step that was added last go on while later ones run.
+    pub fn make_last_step_asynchronous(&mut self) {
+        self.steps.last_mut().expect("a step has been added").make_asynchronous();
+    }
 }
 
 pub(crate) struct Lowered<W> {

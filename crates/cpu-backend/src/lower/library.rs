@@ -41,7 +41,7 @@ pub(super) fn lower(site: &mut Site<'_, Work>) -> Result<(), CompileError> {
         Op::Collective(collective) if let Some(exchange) = Exchange::of(&collective, site.module.config()) => {
             Box::new(move |[operands, results]| {
                 let (input, output) = (operands[0].1, results[0].1);
-                ThunkKind::Collective(Box::new(Collective { exchange: exchange.clone(), input, output }))
+                ThunkKind::Collective(Box::new(Collective::new(exchange.clone(), input, output)))
             })
         }
         Op::ReplicaId => Box::new(|[_, results]| ThunkKind::DeviceId { id: DeviceId::Replica, output: results[0].1 }),
@@ -52,5 +52,8 @@ pub(super) fn lower(site: &mut Site<'_, Work>) -> Result<(), CompileError> {
         _ => return Err(CompileError::unsupported(site.instruction)),
     };
     LibraryCall::push(site, |call| Work::Runtime(Box::new(move |placement, _| make(call.placed(placement)))));
+    if matches!(site.instruction.op, Op::Collective(_)) {
+        site.make_last_step_asynchronous();
+    }
     Ok(())
 }

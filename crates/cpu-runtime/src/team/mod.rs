@@ -37,6 +37,8 @@ pub(crate) struct Team<'a> {
     shared_scratch: Pointer,
     own_scratch: Pointer,
     workers: Workers,
+    /// How many devices of a cluster run in this process, each on a thread of its own.
+    local_devices: usize,
     /// While a thunk is traced: the tracer that workers report to, and the thunk's number.
     pub(crate) traced: Option<(&'a dyn Tracer, usize)>,
 }
@@ -73,8 +75,15 @@ impl<'a> Team<'a> {
             shared_scratch: scratch,
             own_scratch: Pointer(scratch.at(scratch_size.shared.next_multiple_of(BUFFER_ALIGNMENT))),
             workers: Workers::NotSought,
+            local_devices: 1,
             traced: None,
         }
+    }
+
+    /// Notes that this many devices share the cores. If they are enough to fill them, the team takes no workers, which
+    /// would only spin on cores that other devices need.
+    pub(crate) fn compete_with(&mut self, local_devices: usize) {
+        self.local_devices = local_devices;
     }
 
     pub(crate) fn shared_scratch(&self) -> Pointer {
@@ -95,6 +104,9 @@ impl<'a> Team<'a> {
 
     fn find_workers(&self) -> Workers {
         let group = self.device.workers.on(self.pool);
+        if self.local_devices > 1 && self.local_devices >= group.thread_count() {
+            return Workers::None;
+        }
         let scratch = match (group.thread_count() - 1).saturating_mul(self.scratch_stride_bytes()) {
             0 => None,
             size_bytes => match self.device.allocator().allocate(size_bytes, Lifetime::Execution) {

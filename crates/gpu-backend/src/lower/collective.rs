@@ -22,9 +22,7 @@ pub(super) fn lower(site: &mut Site<'_, Work>) -> Result<(), CompileError> {
             let [operands, results] = call.placed(placement);
             let output = results[0].1;
             match exchange.clone() {
-                Some(exchange) => {
-                    ThunkKind::Collective(Box::new(Collective { exchange, input: operands[0].1, output }))
-                }
+                Some(exchange) => ThunkKind::Collective(Box::new(Collective::new(exchange, operands[0].1, output))),
                 None => ThunkKind::DeviceId { id, output },
             }
         }))

@@ -127,6 +127,7 @@ impl Stream for CudaStream {
     unsafe fn exchange(
         &mut self,
         collective: &str,
+        _identity: u64,
         communicator: &dyn Communicator,
         sends: &[Message],
         receives: &[Message],

@@ -1,5 +1,7 @@
 //! Real MPI jobs on this machine, over shared memory and loopback.
 
+mod late_peer;
+
 use std::fs;
 use std::process::Command;
 
@@ -8,16 +10,23 @@ use crate::Folder;
 const MPIRUN: &str = "--allow-run-as-root --oversubscribe --bind-to none --mca mpi_yield_when_idle 1 --mca pml ob1 \
     --mca btl self,vader --mca oob_tcp_if_include lo --mca orte_allowed_exit_without_sync 1";
 
-/// The sums round, and the first is large enough to be reduced in pieces.
+/// The sums round, and the first is large enough to be reduced in pieces. On two ranks, some groups have their members
+/// out of order, and some have more in one rank than in the other.
 const STEP: &str = "HloModule step, replica_count=4
     sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }
     ENTRY main {
       x = f32[9001] parameter(0)
       y = f32[4,3] parameter(1)
       total = f32[9001] all-reduce(x), to_apply=sum
+      shuffled = f32[9001] all-reduce(total), replica_groups={{2,0,3,1}}, to_apply=sum
+      uneven = f32[9001] all-reduce(x), replica_groups={{3,0,1},{2}}, to_apply=sum
+      swapped = f32[4,3] all-to-all(y), replica_groups={{1,3,2,0}}, dimensions={0}
+      gathered = f32[36004] all-gather(x), replica_groups={{3,1,0,2}}, dimensions={0}
+      spread = f32[9001] collective-broadcast(x), replica_groups={{3,0,2,1}}
       piece = f32[2,3] reduce-scatter(y), replica_groups={{3,0},{1,2}}, dimensions={0}, to_apply=sum
       next = f32[2,3] collective-permute(piece), source_target_pairs={{0,1},{1,2},{2,3}}
-      all = tuple(total, next)
+      passed = f32[9001] collective-permute(x), source_target_pairs={{0,3},{3,1},{1,0}}
+      all = tuple(total, shuffled, uneven, swapped, gathered, spread, next, passed)
     }";
 
 /// Replica 1 never leaves the loop, so it never reaches the all-reduce.
@@ -57,17 +66,91 @@ fn assert_failed((status, message): &(i32, String), expected: &str) {
     assert!(*status == 1 && message.contains(expected), "{status}: {message}");
 }
 
+/// Runs a line as each of `count` ranks, and returns the file `out.npz` that they write.
+fn outputs(folder: &Folder, line: &str, count: usize) -> Vec<u8> {
+    let ranks = launch(folder, &vec![line; count]);
+    assert!(ranks.iter().all(|rank| rank.0 == 0), "{ranks:?}");
+    let results = folder.read("out.npz");
+    fs::remove_file(folder.0.path().join("out.npz")).unwrap();
+    results
+}
+
 #[test]
 fn threads_and_ranks_give_the_same_bits() {
     let folder = folder();
-    let results = [1, 2, 4].map(|count| {
-        let ranks = launch(&folder, &vec!["$HELIO run step.hlo --num_repeats=2 --outputs=out.npz"; count]);
-        assert!(ranks.iter().all(|rank| rank.0 == 0), "{ranks:?}");
-        let results = folder.read("out.npz");
-        fs::remove_file(folder.0.path().join("out.npz")).unwrap();
-        results
-    });
+    let results =
+        [1, 2, 4].map(|count| outputs(&folder, "$HELIO run step.hlo --num_repeats=2 --outputs=out.npz", count));
     assert!(results[0].len() > 4 * 4 * 9001 && results[0] == results[1] && results[0] == results[2]);
+}
+
+/// A tag for each pair of these devices would pass 32,767, which is all that MPI has to offer.
+#[test]
+fn a_rank_may_hold_hundreds_of_devices() {
+    let pairs = (0..384).map(|device| format!("{{{device},{}}}", 383 - device)).collect::<Vec<_>>().join(",");
+    let text = format!(
+        "HloModule many, replica_count=384
+        ENTRY main {{ x = f32[384] parameter(0)  y = f32[384] collective-permute(x), source_target_pairs={{{pairs}}}
+            z = f32[384] all-to-all(y), dimensions={{0}} }}"
+    );
+    let folder = Folder::with(&[("many.hlo", text.as_bytes())]);
+    let [threads, ranks] = [1, 2].map(|count| outputs(&folder, "$HELIO run many.hlo --outputs=out.npz", count));
+    assert!(threads.len() > 4 * 384 * 384 && threads == ranks);
+}
+
+#[test]
+fn a_launcher_that_sets_only_the_rank_is_noticed() {
+    let (folder, run) = (folder(), "env -u OMPI_COMM_WORLD_SIZE -u OMPI_COMM_WORLD_RANK $HELIO run step.hlo");
+    let ranks =
+        launch(&folder, &[&format!("{run} --num_nodes=2 --task_id=0"), &format!("{run} --num_nodes=2 --task_id=1")]);
+    assert!(ranks.iter().all(|rank| rank.0 == 0), "{ranks:?}");
+}
+
+#[test]
+fn a_missing_library_is_named() {
+    for rank in launch(&folder(), &["HELIO_MPI_LIBRARY=./absent.so $HELIO run step.hlo"; 2]) {
+        assert_failed(&rank, "2 processes were launched: no MPI library can be loaded (./absent.so: ");
+    }
+}
+
+#[test]
+fn ranks_in_different_collectives_do_not_mix_their_data() {
+    let swap = "collective-permute(x), source_target_pairs={{0,1},{1,0}}, channel_id";
+    for [first, second] in [
+        ["all-reduce(x), to_apply=sum", "all-reduce(x), to_apply=max"],
+        ["all-reduce(x), to_apply=sum", "all-to-all(x), dimensions={0}"],
+        [&format!("{swap}=1"), &format!("{swap}=2")],
+    ] {
+        let text = format!(
+            "HloModule m, num_partitions=2
+            sum {{ a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }}
+            max {{ a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] maximum(a, b) }}
+            first {{ x = f32[2000] parameter(0)  y = {first} }}
+            second {{ x = f32[2000] parameter(0)  z = {second} }}
+            ENTRY main {{ x = f32[2000] parameter(0)  branch = s32[] convert(u32[] partition-id())
+                r = f32[2000] conditional(branch, x, x), branch_computations={{first, second}} }}"
+        );
+        let in_replicas = text.replace("num_partitions", "replica_count").replace("partition-id", "replica-id");
+        let text = if first.contains("channel_id") { text } else { in_replicas };
+        for rank in launch(&Folder::with(&[("m.hlo", text.as_bytes())]), &["$HELIO run m.hlo"; 2]) {
+            assert_failed(&rank, "is in a different collective");
+        }
+    }
+}
+
+/// A stopped process looks to the others like one behind a cut link. It leaves a message unfinished at each of them.
+#[test]
+fn a_lost_rank_is_named_with_the_timeout() {
+    let text = "HloModule m, replica_count=3
+        sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] add(a, b) }
+        ENTRY main { x = f32[300000] parameter(0)  gradients = f32[300000] all-reduce(x), to_apply=sum }";
+    let run = "$HELIO run m.hlo --num_repeats=100000000 --collective_timeout_sec=6";
+    let lost = format!(
+        "{run} & until grep -q Running 0.out; do sleep 0.1; done; sleep 1; kill -STOP $!; \
+         until [ -e 0.status -a -e 1.status ]; do sleep 0.1; done; kill -KILL $!"
+    );
+    let ranks = launch(&Folder::with(&[("m.hlo", text.as_bytes())]), &[&format!("{run} >0.out"), run, &lost]);
+    ranks[..2].iter().for_each(|rank| assert_failed(rank, "rank 2"));
+    ranks[..2].iter().for_each(|rank| assert_failed(rank, " within 6s"));
 }
 
 #[test]
@@ -150,7 +233,7 @@ fn task_id_and_num_nodes_are_checked_against_the_job() {
 #[test]
 fn ranks_that_want_different_numbers_of_passes_share_one_run_folder() {
     let (folder, run) = (folder(), "$HELIO run step.hlo --device_type=gpu_sim --collective_timeout_sec=60");
-    fs::write(folder.0.path().join("step.hlo"), STEP.replace("9001", "16")).unwrap();
+    fs::write(folder.0.path().join("step.hlo"), STEP.replace("9001", "16").replace("36004", "64")).unwrap();
     let profiles =
         |passes: usize| format!("{run} --profile_dir=logs --profile_max_passes={passes} --trace_dump_to=t.json");
     let ranks = launch(&folder, &[&profiles(1), &profiles(2), run, run]);

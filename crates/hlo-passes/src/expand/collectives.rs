@@ -26,7 +26,13 @@ const MAX_GATHERED_BYTES: usize = 32 << 10;
 /// The members of a larger group are combined by a loop, so that code does not grow with the cluster.
 const MAX_UNROLLED_MEMBERS: usize = 16;
 
-type Groups = [Vec<usize>];
+/// Who takes part in the exchanges that one collective becomes.
+#[derive(Clone, Copy)]
+struct Groups<'g> {
+    devices: &'g [Vec<usize>],
+    /// The collective's rendezvous key, which its exchanges carry as their channel.
+    channel: u32,
+}
 
 pub(crate) fn run(module: Module) -> Result<Module, PassError> {
     hlo_ir::check_devices(&module)?;
@@ -55,8 +61,11 @@ pub(crate) fn run(module: Module) -> Result<Module, PassError> {
 
 fn expand<'e>(collective: &Collective, config: &ModuleConfig, operands: &[Node<'e>]) -> Vec<Node<'e>> {
     use CollectiveKind::*;
-    let groups = &collective.device_groups(config);
-    let size = groups.first().map_or(1, Vec::len);
+    let shapes: Vec<_> = operands.iter().map(|operand| operand.array()).collect();
+    let combiner = collective.combiner.map(|id| operands[0].emitter().callee(id));
+    let channel = collective.rendezvous_key(&Vec::from_iter(&shapes), combiner.as_ref());
+    let groups = Groups { devices: &collective.device_groups(config), channel };
+    let size = groups.devices.first().map_or(1, Vec::len);
     let each = |expand: &dyn Fn(Node<'e>) -> Node<'e>| operands.iter().copied().map(expand).collect();
     match (collective.kind, collective.dimension, collective.combiner) {
         (AllReduce, _, Some(combiner)) => all_reduce(operands, groups, combiner, config),
@@ -83,17 +92,18 @@ fn expand<'e>(collective: &Collective, config: &ModuleConfig, operands: &[Node<'
 }
 
 /// For an all-gather or an all-to-all, the result has a row from each member.
-fn exchange<'e>(kind: CollectiveKind, groups: &Groups, operand: Node<'e>) -> Node<'e> {
-    let (emitter, mut collective) = (operand.emitter(), Collective::among(kind, groups.to_vec()));
+fn exchange<'e>(kind: CollectiveKind, groups: Groups, operand: Node<'e>) -> Node<'e> {
+    let (emitter, mut collective) = (operand.emitter(), Collective::among(kind, groups.devices.to_vec()));
+    collective.channel_id = Some(groups.channel.into());
     let mut dims = operand.dims();
     if matches!(kind, CollectiveKind::AllGather | CollectiveKind::AllToAll) {
-        (collective.dimension, dims[0]) = (Some(0), groups[0].len());
+        (collective.dimension, dims[0]) = (Some(0), groups.devices[0].len());
         if dims[0] == 1 {
             return operand;
         }
     }
     let shape = ArrayShape::new(operand.element_type(), &dims);
-    if shape.element_count() == 0 || groups.is_empty() {
+    if shape.element_count() == 0 || groups.devices.is_empty() {
         return zeros(emitter, &shape);
     }
     emitter.push(Op::Collective(Box::new(collective)), &[operand], shape)
@@ -123,15 +133,16 @@ fn join<'e>(rows: Node<'e>, dimension: usize, dims: &[usize]) -> Node<'e> {
 
 fn all_reduce<'e>(
     operands: &[Node<'e>],
-    groups: &Groups,
+    groups: Groups,
     combiner: ComputationId,
     config: &ModuleConfig,
 ) -> Vec<Node<'e>> {
     let emitter = operands[0].emitter();
     let mut by_size: BTreeMap<usize, Vec<Vec<usize>>> = BTreeMap::new();
-    groups.iter().for_each(|group| by_size.entry(group.len()).or_default().push(group.clone()));
+    groups.devices.iter().for_each(|group| by_size.entry(group.len()).or_default().push(group.clone()));
     let reduce = |row: Node<'e>| {
-        let mut totals = by_size.values().map(|groups| (groups, all_reduce_row(row, groups, combiner)));
+        let mut totals =
+            by_size.values().map(|devices| (devices, all_reduce_row(row, Groups { devices, ..groups }, combiner)));
         let (_, first) = totals.next().expect("every device is in a group");
         totals.fold(first, |others, (groups, total)| is_member(emitter, groups, config).select(total, others))
     };
@@ -153,8 +164,8 @@ fn all_reduce<'e>(
 
 /// All-reduces one row, among groups that must all have the same size. In a large reduction each member combines one
 /// piece, so it sends about twice its operand's size.
-fn all_reduce_row<'e>(operand: Node<'e>, groups: &Groups, combiner: ComputationId) -> Node<'e> {
-    let (size, length) = (groups[0].len(), operand.dims()[1]);
+fn all_reduce_row<'e>(operand: Node<'e>, groups: Groups, combiner: ComputationId) -> Node<'e> {
+    let (size, length) = (groups.devices[0].len(), operand.dims()[1]);
     if operand.array().size_bytes().saturating_mul(size) <= MAX_GATHERED_BYTES {
         return combine(exchange(CollectiveKind::AllGather, groups, operand), combiner);
     }
@@ -164,7 +175,7 @@ fn all_reduce_row<'e>(operand: Node<'e>, groups: &Groups, combiner: ComputationI
     row(exchange(CollectiveKind::AllGather, groups, piece)).slice_in(1, 0..length)
 }
 
-fn is_member<'e>(emitter: &'e Emitter<'e>, groups: &Groups, config: &ModuleConfig) -> Node<'e> {
+fn is_member<'e>(emitter: &'e Emitter<'e>, groups: &[Vec<usize>], config: &ModuleConfig) -> Node<'e> {
     let mut table = vec![0u8; config.device_count()];
     groups.iter().flatten().for_each(|&device| table[device] = 1);
     let table = Literal::from_bytes(&ArrayShape::new(ElementType::U8, &[table.len()]), table);
