@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 from jax._src import config
 from jax._src.lax import linalg as lax_linalg
+from jax.experimental.sparse.linalg import spsolve
 
 
 def test_jax_trains_on_the_simulated_gpu(run_python):
@@ -61,6 +62,16 @@ def tridiagonal_solve(a):
     return lax.linalg.tridiagonal_solve(a[..., 0].at[:, 0].set(0), a[..., 1] + 9, a[..., 2].at[:, -1].set(0), a)
 
 
+def sparse_solve(a):
+    """On the CPU, JAX would call back into SciPy."""
+    values, b = a[0, :4, 0], a[1, :3, 0]
+    rows, columns, starts = np.array([0, 1, 1, 2]), np.int32([1, 0, 2, 2]), np.int32([0, 1, 3, 4])
+    return lax.platform_dependent(
+        cuda=lambda: spsolve(values, columns, starts, b),
+        default=lambda: jnp.linalg.solve(jnp.zeros((3, 3), a.dtype).at[rows, columns].set(values), b),
+    )
+
+
 def special(name):
     """JAX emits these targets only if its CUDA plugin is installed."""
 
@@ -92,6 +103,10 @@ CALLERS = {
     "cu_cholesky_update_ffi": lambda a: lax.linalg.cholesky_update(
         jnp.linalg.cholesky(positive(a.real[0]), upper=True), a.real[1, :, 0]
     ),
+    "cusolver_syrk_ffi": lambda a: lax.linalg.symmetric_product(
+        a.real[0], a.real[1] @ a.real[1].T, alpha=2.0, beta=0.5, symmetrize_output=True
+    ),
+    "cusolver_csrlsvqr_ffi": sparse_solve,
     "cu_lgamma_ffi": special("lgamma"),
     "cu_digamma_ffi": special("digamma"),
     "cu_threefry2x32_ffi": lambda a: jax.random.bits(jax.random.key(jnp.argmax(abs(a))), (5, 3)),

@@ -25,15 +25,22 @@ ENTRY e { x = s32[4] parameter(0)  y = s32[4] all-reduce(x), to_apply=sum  z = s
 SHARDED = """HloModule m, num_partitions=2
 ENTRY e { x = s32[6] parameter(0), sharding={devices=[2]<=[2]}  y = s32[6] negate(x), sharding={devices=[2]<=[2]} }"""
 
+PARTITIONED = """HloModule m, num_partitions=2
+ENTRY e_spmd { x = s32[3] parameter(0), sharding={devices=[2]<=[2]}  y = s32[3] negate(x) }"""
+
 
 @pytest.fixture(autouse=True)
 def modules(tmp_path):
     (tmp_path / "donating.hlo").write_text(DONATING)
     (tmp_path / "replicated.hlo").write_text(REPLICATED)
     (tmp_path / "sharded.hlo").write_text(SHARDED)
+    (tmp_path / "partitioned.hlo").write_text(PARTITIONED)
 
 
-@pytest.mark.parametrize(("module", "devices"), [("donating.hlo", "1"), ("replicated.hlo", "3"), ("sharded.hlo", "2")])
+@pytest.mark.parametrize(
+    ("module", "devices"),
+    [("donating.hlo", "1"), ("replicated.hlo", "3"), ("sharded.hlo", "2"), ("partitioned.hlo", "2")],
+)
 def test_repeats_give_the_results_of_the_interpreter(module, devices, run_helio, through_plugin, tmp_path):
     run_helio(module, "--device_type=interpreter", "--report=direct.json")
     through_plugin(module, "--num_repeats=3", "--check_determinism", "--report=plugin.json", HELIO_NUM_DEVICES=devices)

@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use hlo_ir::sharding::{Placement, Replication, Sharding};
+use hlo_ir::{Computation, Op};
 use pjrt_client::{Client, PluginError, PluginExecutable, Recording};
 
 use super::RunOptions;
@@ -41,7 +43,8 @@ impl PjrtPlugin {
         }
         // A plugin does not say how it cuts whole arrays unless it has an extension, so it gets one device's program.
         let module = Module(crate::sharded::partition_if_needed(module.0.clone())?.0);
-        let parts = PluginExecutable::compile(&self.0, &module.0, &module.to_module_proto(), module.signature());
+        let proto = as_manual(module.0.clone()).to_module_proto();
+        let parts = PluginExecutable::compile(&self.0, &module.0, &proto, module.signature());
         Ok(parts
             .map_err(failed(ErrorKind::Device))?
             .into_iter()
@@ -72,4 +75,34 @@ impl fmt::Debug for PjrtPlugin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("PjrtPlugin").field(&self.0.platform_name().unwrap_or_default()).finish()
     }
+}
+
+/// Tells a plugin's partitioner that a module of several partitions is the program of one device already. As in XLA's
+/// runner, its parameters and its result get the sharding `manual`. Shardings that an earlier partitioner left are dropped.
+fn as_manual(module: hlo_ir::Module) -> hlo_ir::Module {
+    if module.config().num_partitions == 1 {
+        return module;
+    }
+    let (config, computations, entry) = module.into_parts();
+    let rewrite = |(position, computation): (usize, Computation)| {
+        let (name, root, mut instructions) =
+            (computation.name().clone(), computation.root(), computation.into_instructions());
+        for (at, instruction) in instructions.iter_mut().enumerate() {
+            let is_port =
+                position == entry.index() && (at == root.index() || matches!(instruction.op, Op::Parameter { .. }));
+            let manual = Sharding::from(Placement::Untiled(Replication::Manual));
+            let count = instruction.shape.leaves().len() + hlo_ir::token_positions([&instruction.shape]).len();
+            let sharding = if instruction.shape.as_tuple().is_some() {
+                Placement::Tuple(vec![manual; count.max(1)]).into()
+            } else {
+                manual
+            };
+            let annotations = Arc::make_mut(instruction.annotations.get_or_insert_default());
+            annotations.frontend_attributes.retain(|(key, _)| key != "xla.sdy.sharding");
+            (annotations.sharding, annotations.shardy_shardings) =
+                (is_port.then(|| sharding.into()), Default::default());
+        }
+        Computation::new(name, instructions, root)
+    };
+    hlo_ir::Module::new(config, computations.into_iter().enumerate().map(rewrite).collect(), entry)
 }

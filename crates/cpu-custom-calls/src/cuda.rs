@@ -11,7 +11,7 @@ use crate::site::{Batch, Handler, Instantiate, expect_shapes, operand_shape};
 use crate::svd::RightVectors;
 use crate::{Result, cholesky, general, hermitian, lu, qr, svd, tridiagonal};
 
-const ROUTINE_COUNT: usize = 16;
+const ROUTINE_COUNT: usize = 18;
 
 fn routines<T: Scalar>() -> [(&'static str, Instantiate); ROUTINE_COUNT] {
     [
@@ -30,6 +30,8 @@ fn routines<T: Scalar>() -> [(&'static str, Instantiate); ROUTINE_COUNT] {
         ("cuhybrid_eig_real", hybrid_eig::<T>),
         ("cuhybrid_eig_comp", hybrid_eig::<T>),
         ("cusparse_gtsv2_ffi", tridiagonal::gtsv2::<T>),
+        ("cusolver_syrk_ffi", symmetric_product::<T>),
+        ("cusolver_csrlsvqr_ffi", lu::solve_sparse::<T>),
         ("cu_cholesky_update_ffi", cholesky_update::<T>),
     ]
 }
@@ -144,6 +146,28 @@ fn cholesky_update<T: Scalar>(site: &CallSite) -> Result<Handler> {
                 for (own, other) in row[step..].iter_mut().zip(&mut vector[step..]) {
                     (*own, *other) = (own.scaled(cosine) + other.scaled(sine), other.scaled(cosine) - own.scaled(sine));
                 }
+            }
+        }
+        Ok(())
+    }))
+}
+
+/// Computes the lower triangle of `alpha A A^T + beta C`, for matrices that are stored by rows.
+fn symmetric_product<T: Scalar>(site: &CallSite) -> Result<Handler> {
+    let batch = Batch::of_operand(site, 0)?;
+    let (order, depth, scalar) = (batch.rows, batch.columns, ArrayShape::new(T::TYPE, &[]));
+    let square = batch.shape(T::TYPE, &[order, order]);
+    expect_shapes(site, &[batch.shape(T::TYPE, &[order, depth]), square.clone(), scalar.clone(), scalar], &[square])?;
+    if site.attributes().bool("transpose")? {
+        return Err("the attribute transpose must be false".into());
+    }
+    Ok(Box::new(move |call| {
+        let (rows, alpha, beta) = (call.operand::<T>(0)?, call.operand::<T>(2)?[0], call.operand::<T>(3)?[0]);
+        for (row, sums) in call.result_from_operand::<T>(0, 1)?.chunks_mut(order.max(1)).enumerate() {
+            for (column, sum) in sums[..=row % order].iter_mut().enumerate() {
+                let [left, right] = [row, row - row % order + column].map(|at| &rows[at * depth..][..depth]);
+                let product = left.iter().zip(right).fold(T::ZERO, |total, (&a, &b)| total + a * b);
+                *sum = if beta == T::ZERO { alpha * product } else { alpha * product + beta * *sum };
             }
         }
         Ok(())

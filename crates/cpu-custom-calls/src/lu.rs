@@ -3,14 +3,14 @@
 use executable::{CallSite, Workers};
 use faer::MatMut;
 use faer::reborrow::{Reborrow, ReborrowMut};
-use hlo_ir::ElementType;
+use hlo_ir::{ArrayShape, ElementType};
 
 use crate::Result;
 use crate::matrix::{column, column_mut, view_mut};
 use crate::parallel::{column_strips, for_each, for_each_matrix, task_count};
 use crate::product::{Update, multiply, plain};
 use crate::scalar::Scalar;
-use crate::site::{Batch, Handler, expect_shapes};
+use crate::site::{Batch, Handler, expect_shapes, operand_shape};
 use crate::triangular::{Diagonal, solve_lower};
 use crate::vector::{divide, subtract_product};
 
@@ -18,6 +18,9 @@ use crate::vector::{divide, subtract_product};
 const MAX_UNBLOCKED_COLUMNS: usize = 16;
 
 const MIN_SWAPS_PER_TASK: usize = 4096;
+
+/// The dense form of such a system takes up to 1 GiB.
+const MAX_SPARSE_ORDER: usize = 8192;
 
 pub(crate) fn getrf<T: Scalar>(site: &CallSite) -> Result<Handler> {
     let batch = Batch::of_operand(site, 0)?;
@@ -35,6 +38,45 @@ pub(crate) fn getrf<T: Scalar>(site: &CallSite) -> Result<Handler> {
             info[0] = (0..steps).find(|step| matrix[step * (rows + 1)] == T::ZERO).map_or(0, |step| step as i32 + 1);
             Ok(())
         })
+    }))
+}
+
+/// Solves a system whose matrix is given as compressed sparse rows, by factoring it as a dense one.
+pub(crate) fn solve_sparse<T: Scalar>(site: &CallSite) -> Result<Handler> {
+    let (count, order) = (operand_shape(site, 0)?.element_count(), operand_shape(site, 3)?.element_count());
+    let operands = [(T::TYPE, count), (ElementType::S32, count), (ElementType::S32, order + 1), (T::TYPE, order)];
+    let operands = operands.map(|(element_type, size)| ArrayShape::new(element_type, &[size]));
+    expect_shapes(site, &operands, &operands[3..])?;
+    if order > MAX_SPARSE_ORDER {
+        return Err(format!("a sparse system may have at most {MAX_SPARSE_ORDER} unknowns, not {order}").into());
+    }
+    Ok(Box::new(move |call| {
+        let (values, columns, starts) = (call.operand::<T>(0)?, call.operand::<i32>(1)?, call.operand::<i32>(2)?);
+        let (mut matrix, mut pivots) = (vec![T::ZERO; order * order], vec![0; order]);
+        for (row, bounds) in starts.windows(2).enumerate() {
+            let entries = bounds[0] as usize..bounds[1] as usize;
+            let listed = columns.get(entries.clone()).ok_or_else(|| format!("row {row} lies outside the values"))?;
+            for (&column, &value) in listed.iter().zip(&values[entries]) {
+                let column = usize::try_from(column).ok().filter(|&column| column < order);
+                let at = column.ok_or_else(|| format!("row {row} has a column outside the matrix"))? * order + row;
+                matrix[at] += value;
+            }
+        }
+        if order > 0 {
+            factor(view_mut(&mut matrix, order, order), &mut pivots, call.workers())?;
+        }
+        let x = call.result_from_operand::<T>(0, 3)?;
+        pivots.iter().enumerate().for_each(|(row, &other)| x.swap(row, other as usize));
+        let substitute = |x: &mut [T], step: usize, rows: std::ops::Range<usize>| {
+            let known = x[step];
+            rows.for_each(|row| x[row] -= matrix[step * order + row] * known);
+        };
+        (0..order).for_each(|step| substitute(x, step, step + 1..order));
+        for step in (0..order).rev() {
+            x[step] = x[step].over(matrix[step * (order + 1)]);
+            substitute(x, step, 0..step);
+        }
+        Ok(())
     }))
 }
 

@@ -14,18 +14,12 @@ pub(crate) type EnqueueFn = dyn Fn(&StreamCall<'_>) -> Result<(), HandlerError> 
 /// result aliases it, and the two then have the same address.
 #[derive(Debug)]
 pub struct StreamCall<'a> {
-    site: &'a CallSite,
     operands: &'a [u64],
     results: &'a [u64],
     stream: *mut c_void,
 }
 
-impl<'a> StreamCall<'a> {
-    /// The call's attributes and shapes.
-    pub fn site(&self) -> &'a CallSite {
-        self.site
-    }
-
+impl StreamCall<'_> {
     /// The `CUstream` of the execution, which the CUDA runtime's functions take as a `cudaStream_t`.
     pub fn stream(&self) -> *mut c_void {
         self.stream
@@ -51,7 +45,7 @@ pub struct StreamHandler {
 impl StreamHandler {
     /// Runs the handler, and turns its panic into an error.
     pub fn enqueue(&self, operands: &[u64], results: &[u64], stream: *mut c_void) -> Result<(), CustomCallError> {
-        let (call, target) = (StreamCall { site: &self.site, operands, results, stream }, self.site.target());
+        let (call, target) = (StreamCall { operands, results, stream }, self.site.target());
         let outcome = catch_handler_panic(target, || (self.enqueue)(&call))?;
         outcome.map_err(|error| CustomCallError::Failed { target: target.to_owned(), error })
     }

@@ -15,7 +15,8 @@ pub(crate) struct ProfileFlags {
     #[arg(long)]
     multipass_profiling: bool,
     /// Reads just these, and fails if one cannot be read: cycles, instructions, cache_misses, branch_misses, cpu_time,
-    /// page_faults, context_switches; on a GPU cycles, instructions, cache_misses, memory_transactions, divergence
+    /// page_faults, context_switches; on a GPU cycles, instructions, cache_misses, memory_transactions; on gpu_sim
+    /// instructions, memory_transactions, divergence
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     profile_counters: Option<Vec<Counter>>,
     /// Limits the passes, the timeline's included

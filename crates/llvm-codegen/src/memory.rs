@@ -21,9 +21,11 @@ impl<'c> Translator<'c, '_> {
         for (local, &size_bytes) in function.locals_bytes().iter().enumerate() {
             let words = self.context.i64_type().array_type(size_bytes.div_ceil(8) as u32);
             let memory = self.builder.build_alloca(words, "")?;
-            if size_bytes > crate::MAX_REGISTER_LOCAL_BYTES {
+            // A store that crosses a cache line stalls the loads after it. The stack has the smaller alignment for free.
+            if size_bytes >= 16 {
+                let alignment = if size_bytes > crate::MAX_REGISTER_LOCAL_BYTES { CACHE_LINE_BYTES } else { 16 };
                 let allocation = memory.as_instruction_value().expect("an alloca is an instruction");
-                allocation.set_alignment(CACHE_LINE_BYTES).expect("an alloca has an alignment");
+                allocation.set_alignment(alignment).expect("an alloca has an alignment");
             }
             self.bases.insert(Memory::Local(local), memory);
         }

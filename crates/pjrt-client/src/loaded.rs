@@ -36,6 +36,9 @@ struct BuildOptions {
     num_replicas: i64,
     #[prost(int64, tag = "5")]
     num_partitions: i64,
+    /// XLA refuses several partitions without this.
+    #[prost(bool, tag = "6")]
+    use_spmd_partitioning: bool,
 }
 
 /// One device's part in an execution. The buffers stay alive until its thread has the reply.
@@ -74,6 +77,7 @@ impl PluginExecutable {
             device_ordinal: -1,
             num_replicas: signature.num_replicas() as i64,
             num_partitions: signature.num_partitions() as i64,
+            use_spmd_partitioning: signature.num_partitions() > 1,
         };
         let has_tupled_parameters = matches!(parameters[..], [only] if only.as_tuple().is_some());
         let (options, format) = (CompileOptions { has_tupled_parameters, build: Some(build) }.encode_to_vec(), "hlo");
