@@ -121,6 +121,16 @@ fn integer_division_in_vectors_is_exact() {
 }
 
 #[test]
+fn a_scalar_angle_is_accurate_on_both_sides_of_its_branches() {
+    let text = "e { x = f32[] parameter(0)  s = sine(x)  c = cosine(x)  r = tuple(s, c) }";
+    let quarter_turns =
+        [0, 1, 2, -2, 3, 4, 7, -1001, 1002, 83_441, 83_442].map(|count| count as f64 * std::f64::consts::FRAC_PI_2);
+    for angle in quarter_turns.into_iter().chain([1e-9, 1.569, -1.5701, 3.12, 3.13, -3.2, 100.0, 131_000.0]) {
+        assert_accurate(text, &arguments(text, || angle), &[3.0; 2], 0.0);
+    }
+}
+
+#[test]
 fn a_large_scalar_angle_is_accurate() {
     for ty in ["f32", "f64"] {
         let text =
