@@ -50,7 +50,8 @@ pub fn compile_bundle(
 fn run_backend(module: Module, options: &CompileOptions) -> Result<Compiled, Error> {
     let module = module.into_ir();
     let (start, (input, warnings)) = (Instant::now(), crate::sharded::partition_if_needed(module.clone())?);
-    let partitioning = hlo_ir::needs_partitioning(&module).then(|| ("partition", start.elapsed()));
+    let partitioning =
+        (input.config().is_partitioned != module.config().is_partitioned).then(|| ("partition", start.elapsed()));
     let (input, module) = (crate::callbacks::with_source_lines(input), Input::new(module));
     let made = match options.platform() {
         Platform::Gpu => gpu_backend::compile(input, options).map(|made| made.map_program(Program::Gpu)),

@@ -88,10 +88,8 @@ pub(crate) fn visit_mapped(
     parameters: &Parameters,
     mut visit: impl FnMut(usize, &[u8]) -> Result<()>,
 ) -> Result<()> {
-    let arrays = place(paths, parameters, Wanted::All, true)?.into_iter().flatten().enumerate();
-    arrays
-        .into_iter()
-        .try_for_each(|(position, array)| visit(position, array.contents.context("an array has no type")?.bytes()))
+    let mut arrays = place(paths, parameters, Wanted::All, true)?.into_iter().flatten().enumerate();
+    arrays.try_for_each(|(position, array)| visit(position, array.contents.context("an array has no type")?.bytes()))
 }
 
 fn place(paths: &[PathBuf], parameters: &Parameters, wanted: Wanted, maps: bool) -> Result<Vec<Option<Stored>>> {
