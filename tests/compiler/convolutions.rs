@@ -1,10 +1,10 @@
-//! Convolutions of dilated inputs, and convolutions to few features.
+//! Convolutions of dilated and of padded inputs, depthwise ones, those to few features, and Winograd's method.
 
-use helio::{CompileOptions, OptPreset};
+use helio::{Buffer, Client, CompileOptions, Device, OptPreset};
 
 use crate::support::{
     Random, assert_agrees_with_interpreter, assert_results_on_each_device, compiled, difference, dumped, fractions,
-    interpreted, run, small_integers,
+    interpreted, numbers, parse, run, small_integers,
 };
 
 #[test]
@@ -128,4 +128,90 @@ fn a_depthwise_convolution_after_a_product_needs_no_padded_copy() {
             "{text}"
         );
     }
+}
+
+#[test]
+fn padded_images_are_read_in_place() {
+    let mut random = Random::new(9);
+    for _ in 0..40 {
+        let mut pair = |low: i64, high: i64| [(); 2].map(|_| random.between(low, high));
+        let [sizes, taps, strides, dilations, lows, highs] =
+            [(7, 20), (2, 4), (1, 3), (1, 2), (0, 5), (3, 6)].map(|(low, high)| pair(low, high));
+        let (inputs, outputs) = (random.pick(&[1, 3, 20, 70]), random.pick(&[8, 24, 64]));
+        let (narrow, sum) =
+            random.pick(&[("f32", "f32"), ("f32", "f32"), ("f64", "f64"), ("bf16", "f32"), ("s8", "s32")]);
+        let by = |[a, b]: [i64; 2]| format!("{a}x{b}");
+        let padding = format!("{}_{}x{}_{}", lows[0], highs[0], lows[1], highs[1]);
+        let text = format!(
+            "e {{ x = {narrow}[2,{},{},{inputs}] parameter(0)  w = {narrow}[{},{},{inputs},{outputs}] parameter(1)
+                  y = {sum}[2,{},{},{outputs}] convolution(x, w), dim_labels=b01f_01io->b01f,
+                      window={{size={} stride={} pad={padding} rhs_dilate={}}}, operand_precision={{highest,highest}} }}",
+            sizes[0],
+            sizes[1],
+            taps[0],
+            taps[1],
+            (sizes[0] + lows[0] + highs[0] - (taps[0] - 1) * dilations[0] - 1) / strides[0] + 1,
+            (sizes[1] + lows[1] + highs[1] - (taps[1] - 1) * dilations[1] - 1) / strides[1] + 1,
+            by(taps),
+            by(strides),
+            by(dilations),
+        );
+        let arguments = small_integers(&text);
+        let results = run(&*compiled(&text, &CompileOptions::default()), &arguments);
+        assert_eq!(numbers(&results[0]), numbers(&interpreted(&text, &arguments)[0]), "{text}");
+        assert_eq!(dumped(&text, "thunks.txt").lines().count(), 1, "{text}");
+    }
+}
+
+#[test]
+fn only_zeros_around_an_image_are_left_to_the_gemm() {
+    let cases = [
+        ("0", "0_0x1_2x2_1x0_0", true),
+        ("1", "0_0x1_2x2_1x0_0", false),
+        ("0", "0_0x1_1_1x1_1x0_0", false),
+        ("0", "0_0x-1_2x2_1x0_0", false),
+        ("0", "1_0x1_1x1_1x0_0", false),
+    ];
+    for (value, padding, is_in_place) in cases {
+        let text = format!(
+            "e {{ x = f32[2,12,11,8] parameter(0)  w = f32[3,3,8,16] parameter(1)  c = f32[] constant({value})
+                  p = pad(x, c), padding={padding}  y = convolution(p, w), window={{size=3x3}}, dim_labels=b01f_01io->b01f }}"
+        );
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+        assert_eq!(dumped(&text, "thunks.txt").contains("padded"), is_in_place, "{text}");
+    }
+}
+
+#[test]
+fn neighbouring_depthwise_windows_are_computed_together() {
+    for (side, stride, element_type) in [(28, 1, "f32"), (14, 1, "bf16"), (7, 1, "f32"), (14, 2, "f32"), (11, 1, "f32")]
+    {
+        let text = format!(
+            "e {{ x = {element_type}[4,{side},{side},320] parameter(0)  w = {element_type}[3,3,1,320] parameter(1)
+                  y = convolution(x, w), window={{size=3x3 stride={stride}x{stride} pad=1_1x1_1}},
+                      dim_labels=b01f_01io->b01f, feature_group_count=320 }}"
+        );
+        assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);
+    }
+}
+
+#[test]
+fn constant_winograd_weights_are_transformed_once_for_all_executables() {
+    let weights: Vec<f32> = (0..9 * 64 * 64).map(|at| (at * 7 % 13) as f32 / 8.0 - 0.75).collect();
+    let text = "e { x = f32[2,16,16,64] parameter(0)  w = f32[3,3,64,64] parameter(1)
+        y = convolution(x, w), window={size=3x3 pad=1_1x1_1}, dim_labels=b01f_01io->b01f }";
+    let (client, weights) =
+        (Client::new(Device::cpu(2.try_into().unwrap()).unwrap()), Buffer::from_vec(&[3, 3, 64, 64], weights).unwrap());
+    let (before, transformed_bytes) = (client.device().memory_stats().bytes_in_use(), 4 * weights.as_bytes().len());
+    let kept_bytes = || client.device().memory_stats().bytes_in_use() - before;
+    let options = CompileOptions::default().with_weight_packing(false);
+    let module = parse(text).with_weights([("w", weights.clone())]).unwrap();
+    let executables = [module.clone(), module].map(|module| client.compile(module, &options).unwrap());
+    assert_eq!(kept_bytes() / transformed_bytes, 1);
+    let arguments = [fractions(text).remove(0), weights];
+    let expected = run(&*compiled(text, &options), &arguments);
+    for executable in executables {
+        assert!(run(&*executable, &arguments[..1])[0].as_bytes() == expected[0].as_bytes());
+    }
+    assert_eq!(kept_bytes(), 0);
 }

@@ -11,6 +11,7 @@ mod convolutions;
 mod determinism;
 mod embedding;
 mod expander_regressions;
+mod features_last;
 mod generator;
 mod gpu;
 mod gpu_kernels;

@@ -17,7 +17,7 @@ pub use codegen::compile_in_parallel;
 pub use compilation::{Compilation, Compiled, Planned};
 pub use dump::Dump;
 pub use error::CompileError;
-pub use hlo_passes::Capabilities;
+pub use hlo_passes::{Capabilities, UNINITIALIZED};
 pub use kernel_cache::KernelCache;
 pub use llvm_codegen::{CodegenLevel, llvm_version};
 pub use options::{CompileOptions, OptPreset, settings};

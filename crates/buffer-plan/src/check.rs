@@ -153,7 +153,11 @@ mod tests {
         let with_b_at = |offset_bytes| {
             let at = |home, offset_bytes| Location { home, offset_bytes, size_bytes: 128 };
             let locations = vec![at(Home::Temp, 0), at(Home::Temp, offset_bytes), at(Home::Result(0), 0)];
-            check(&dataflow, &main, &Placement { locations, buffers: Vec::new(), temp_bytes: 256 })
+            check(
+                &dataflow,
+                &main,
+                &Placement { locations, buffer_numbers: Vec::new(), buffers: Vec::new(), temp_bytes: 256 },
+            )
         };
         assert!(with_b_at(128).is_ok());
         assert!(matches!(with_b_at(64), Err(PlanError::Wrong { value, .. }) if value == a));

@@ -105,6 +105,8 @@ pub enum StepKind<T> {
         body: Region<T>,
         /// How often the body runs, if that is known and the condition does nothing else.
         trips: Option<u64>,
+        /// Whether the trips may run at the same time. The last variable then counts them from zero.
+        is_parallel: bool,
     },
     Conditional {
         selector: ValueId,
@@ -139,7 +141,7 @@ impl<T> Step<T> {
     ) -> Self {
         let (reads, has_side_effect) = outer_uses([&condition, &body], &variables, Vec::new());
         let trips = trips.filter(|_| condition.steps.iter().all(|step| !step.has_side_effect));
-        let kind = StepKind::Loop { variables, condition, body, trips };
+        let kind = StepKind::Loop { variables, condition, body, trips, is_parallel: false };
         Self::new(name, kind, reads, writes, has_side_effect)
     }
 
@@ -157,6 +159,12 @@ impl<T> Step<T> {
     pub fn make_asynchronous(&mut self) {
         assert!(self.has_side_effect && self.reads.len() == 1 && self.writes.len() == 1, "it is a collective");
         self.is_asynchronous = true;
+    }
+
+    /// Notes that the trips of a loop may run at the same time. The plan still gives them memory for one at a time.
+    pub fn make_parallel(&mut self) {
+        let StepKind::Loop { is_parallel, .. } = &mut self.kind else { panic!("only a loop has trips") };
+        *is_parallel = true;
     }
 
     pub fn is_asynchronous(&self) -> bool {

@@ -34,6 +34,7 @@ pub struct Location {
 /// Where each value is.
 pub struct Placement {
     locations: Vec<Location>,
+    buffer_numbers: Vec<usize>,
     buffers: Vec<(ValueId, [usize; 2])>,
     temp_bytes: usize,
 }
@@ -41,6 +42,11 @@ pub struct Placement {
 impl Placement {
     pub fn of(&self, value: ValueId) -> Location {
         self.locations[value.index()]
+    }
+
+    /// The number of the buffer that holds a value. Values of different buffers share memory only by chance.
+    pub fn buffer_of(&self, value: ValueId) -> usize {
+        self.buffer_numbers[value.index()]
     }
 
     /// For each buffer, a value that it holds, and the first and the last step that need it.

@@ -50,6 +50,7 @@ pub(crate) fn place<T>(
         None => Location { home: Home::Temp, offset_bytes: 0, size_bytes: 0 },
     };
     Ok(Placement {
+        buffer_numbers: buffers.of_value.clone(),
         locations: buffers.of_value.iter().zip(&dataflow.sizes_bytes).map(location).collect(),
         buffers: timeline.spans.iter().flatten().map(|span| (span.value, [span.first, span.last])).collect(),
         temp_bytes: heap.end,

@@ -27,6 +27,7 @@ struct Entry {
 pub(crate) struct Kernels {
     arithmetic: Arithmetic,
     vectors: Vectors,
+    panel_columns: usize,
     formulas: IndexMap<(Formula, Calling), Entry, FxBuildHasher>,
     functions: IndexMap<Function, Cost, FxBuildHasher>,
 }
@@ -46,11 +47,22 @@ impl Kernels {
             is_portable,
             interleaves: options.codegen_level() >= CodegenLevel::O2,
         };
-        Self { arithmetic, vectors, formulas: IndexMap::default(), functions: IndexMap::default() }
+        Self {
+            arithmetic,
+            vectors,
+            panel_columns: target.panel_columns(),
+            formulas: IndexMap::default(),
+            functions: IndexMap::default(),
+        }
     }
 
     pub(crate) fn is_portable(&self) -> bool {
         self.vectors.is_portable
+    }
+
+    /// The width of the panels that the GEMM multiplies fastest on the target.
+    pub(crate) fn panel_columns(&self) -> usize {
+        self.panel_columns
     }
 
     pub(crate) fn intern(&mut self, formula: Formula, calling: Calling) -> FormulaId {

@@ -39,6 +39,13 @@ impl Cost {
     pub(crate) fn of(plan: &LoopPlan) -> Self {
         Self { work: plan.cost, o0_penalty: plan.steps * O0_COST_PER_STEP }
     }
+
+    /// The cost of a product with these batch, row, column and depth axes, which the GEMM computes.
+    pub(crate) fn of_product(axes: [&[Axis]; 4]) -> Self {
+        let [batch, rows, columns, depth] = axes.map(|axes| axes.iter().map(|axis| axis.size as f64).product::<f64>());
+        // A product with few rows is limited by reading its right operand, and takes as long as one with four.
+        Self { work: batch * rows.max(4.0) * columns * depth / GEMM_SPEED, o0_penalty: 0.0 }
+    }
 }
 
 /// The level for each kernel, and the estimated work of running every thunk once.
@@ -89,11 +96,7 @@ impl Tally<'_> {
             match &thunk.kind {
                 ThunkKind::Op(CpuOp::Kernel { call, .. }) => self.kernel(call.kernel, 1.0, trips),
                 ThunkKind::Op(CpuOp::Contraction(gemm)) => {
-                    let size = |axes: &[Axis]| axes.iter().map(|axis| axis.size as f64).product::<f64>();
-                    // A product with few rows is limited by reading its right operand, and takes as long as one with
-                    // four.
-                    let rows = size(&gemm.rows).max(4.0);
-                    self.certain += size(&gemm.batch) * rows * size(&gemm.columns) * size(&gemm.depth) / GEMM_SPEED;
+                    self.certain += Cost::of_product([&gemm.batch, &gemm.rows, &gemm.columns, &gemm.depth]).work;
                     gemm.epilogue.iter().for_each(|call| self.kernel(call.kernel, 1.0, trips));
                 }
                 ThunkKind::Op(CpuOp::Sort(sort)) => {

@@ -6,11 +6,14 @@
 
 #![forbid(unsafe_code)]
 
+mod inliner;
 mod kernel;
 mod kernels;
 mod levels;
 mod lower;
 mod native;
+mod parallel_loop;
+mod primitives;
 mod target;
 mod thunks;
 

@@ -1,6 +1,7 @@
 //! The CPU that code is generated for.
 
 use backend::{Capabilities, CompileOptions};
+use cpu_runtime::primitives::PANEL_MULTIPLE;
 use executable::{ResolvedTarget, TargetError, TargetMachineOptions};
 
 pub(crate) struct Target {
@@ -18,9 +19,13 @@ impl Target {
 
     pub(crate) fn capabilities(&self, options: &CompileOptions) -> Capabilities {
         // Packing can change the order of a sum, so portable results need the same panels on every target.
-        let is_wide = self.has_mask_registers() && options.platform_dependent_math();
-        let panel_columns = options.weight_packing().then_some(if is_wide { 64 } else { 16 });
-        Capabilities { panel_columns, ..Capabilities::default() }
+        let width = if options.platform_dependent_math() { self.panel_columns() } else { PANEL_MULTIPLE };
+        Capabilities { panel_columns: options.weight_packing().then_some(width), ..Capabilities::default() }
+    }
+
+    /// The width of a tile of `f32` in the GEMM.
+    pub(crate) fn panel_columns(&self) -> usize {
+        if self.has_mask_registers() { 64 } else { PANEL_MULTIPLE }
     }
 
     fn has(&self, feature: &str) -> bool {

@@ -43,7 +43,7 @@ impl Addresses<'_> {
         Pointer(self.bases[place.base].at(place.offset_bytes))
     }
 
-    /// Runs the work items `items[0]..items[1]` of a kernel. Only an epilogue has `columns`.
+    /// Runs the work items `items[0]..items[1]` of a kernel. `columns` are as [`KernelFn`] describes them.
     ///
     /// # Safety
     /// These are the addresses of an execution of the kernel's program, and no other thread runs the same items.

@@ -54,8 +54,9 @@ impl CpuExecutable {
         let groupings = program.groupings();
         let Program { thunks, temp_bytes, constants, objects, kernels } = program;
         let code = Code::load(&objects, &kernels)?;
+        let constants: Vec<Bytes> = constants.into_iter().map(aligned).collect::<Result<_, _>>()?;
         let mut binder = Binder::new(&signature, &constants, temp_bytes, code.kernels()).with_stop_flag();
-        let mut ops = OpBinder::new(registry, target);
+        let mut ops = OpBinder::new(registry, target, device, &constants);
         let thunks = bind_thunks(&thunks, &mut binder, |name, op, binder| ops.bind(name, op, binder))?;
         let (base_count, kernel_arguments) = (binder.base_count(), binder.into_kernel_arguments());
         Ok(Self {
@@ -64,7 +65,7 @@ impl CpuExecutable {
             workspace: WorkspaceLayout::new(temp_bytes, ops.scratch_size, base_count, &kernel_arguments),
             temp_bytes,
             scratch_size: ops.scratch_size,
-            constants: constants.into_iter().map(aligned).collect::<Result<_, _>>()?,
+            constants,
             signature,
             device: Arc::clone(device),
             _code: code,

@@ -7,6 +7,7 @@ use hlo_ir::{ArrayShape, ElementType};
 use rayon::ThreadPool;
 use runtime_core::{Allocator, Block, Lifetime, MemorySource};
 
+use crate::gemm::KeptWeights;
 use crate::team::WorkerGroups;
 
 /// Memory from the operating system.
@@ -28,6 +29,7 @@ pub(crate) type HostBlock = Block<Storage>;
 pub struct CpuDevice {
     allocator: Allocator<HostMemory>,
     pub(crate) workers: WorkerGroups,
+    pub(crate) kept_weights: KeptWeights,
     /// The device's own threads. Without them, work goes to the rayon pool that is current in the calling thread.
     pub(crate) pool: Option<Arc<ThreadPool>>,
 }
@@ -36,7 +38,7 @@ impl CpuDevice {
     /// Makes a device whose workers run on `pool`, or else on the current rayon pool of whoever executes.
     pub fn new(pool: Option<ThreadPool>) -> Arc<Self> {
         let (allocator, workers) = (Allocator::new(HostMemory), WorkerGroups::default());
-        Arc::new(Self { allocator, workers, pool: pool.map(Arc::new) })
+        Arc::new(Self { allocator, workers, kept_weights: KeptWeights::default(), pool: pool.map(Arc::new) })
     }
 
     pub fn allocator(&self) -> &Allocator<HostMemory> {

@@ -14,6 +14,7 @@ mod fma;
 mod gemm;
 mod loader;
 mod ops;
+pub mod primitives;
 pub mod program;
 mod runner;
 mod scratch;

@@ -3,13 +3,14 @@
 use bytes::Bytes;
 use executable::Pattern;
 use hlo_ir::{ArrayShape, ElementType, FftType};
-pub use runtime_core::{Allocation, Axis, Collective, KernelCall, KernelSymbol, Slice};
+pub use runtime_core::{Allocation, Axis, Collective, KernelCall, KernelSymbol, Padding, Slice};
 use runtime_core::{Outputs, all_operations, all_thunks};
 
 /// The calling convention of every generated function.
 ///
 /// `arguments` holds one address per slice of the [`KernelCall`]. The function does the work items
-/// `begin..end`, a range that is never empty. Only an epilogue is given columns; other kernels get zeros.
+/// `begin..end`, a range that is never empty. Only an epilogue is given columns. A kernel that has scratch
+/// memory gets its address as `column_begin`, and other kernels get zeros.
 pub type KernelFn =
     unsafe extern "C" fn(arguments: *const *mut u8, begin: u64, end: u64, column_begin: u64, column_end: u64);
 
@@ -58,6 +59,8 @@ pub enum CpuOp {
         call: KernelCall,
         items: u64,
         grain: u64,
+        /// The size of the aligned memory that each call has to itself. Its contents are unspecified.
+        scratch_bytes: usize,
     },
     Contraction(Box<Contraction>),
     Sort(Box<Sort>),
@@ -95,8 +98,8 @@ pub struct StartIndex {
 /// A dot or a convolution: `output[batch, row, column] = Σ lhs[batch, row, depth] * rhs[batch, depth, column]`.
 ///
 /// Each of the four indices is a list of axes, outermost first, none of size zero; an empty list has one position.
-/// Axes may overlap in an operand, which is how a window slides over an input that is already padded. Row axes have
-/// no `rhs_stride`, and column axes no `lhs_stride`. The output is dense and overlaps neither operand.
+/// Axes may overlap in an operand, which is how a window slides over an image. Row axes have no `rhs_stride`, and column
+/// axes no `lhs_stride`. The output is dense and overlaps neither operand.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Contraction {
     pub batch: Vec<Axis>,
@@ -104,6 +107,7 @@ pub struct Contraction {
     pub columns: Vec<Axis>,
     pub depth: Vec<Axis>,
     pub starts: Vec<StartIndex>,
+    pub padding: Vec<Padding>,
     pub lhs: Slice,
     /// This is the output's type, or one that the GEMM widens to it: `bf16`, `f16` and integers of 4 or 8 bits to `f32`,
     /// and integers of 8 bits to `s32`. The same goes for `rhs_type`.

@@ -15,7 +15,7 @@ use proptest::prelude::*;
 
 fn call(name: &str, from: Slice, to: Slice, items: usize) -> ThunkKind {
     let call = KernelCall::new(kernel(name), vec![from], vec![to]);
-    ThunkKind::Op(CpuOp::Kernel { call, items: items as u64, grain: 8 })
+    ThunkKind::Op(CpuOp::Kernel { call, items: items as u64, grain: 8, scratch_bytes: 0 })
 }
 
 fn unary(element_type: ElementType, count: usize, aliases: &[(usize, usize)]) -> Signature {
@@ -146,12 +146,16 @@ fn damaged_programs_are_refused() {
             output,
             output_type: F32,
             portable: false,
+            padding: Vec::new(),
             allows_winograd: false,
             epilogue: None,
         };
         damage(&mut contraction);
         ThunkKind::Op(CpuOp::Contraction(Box::new(contraction)))
     };
+    fn padding(row_axis: usize, before: usize, last: usize) -> Padding {
+        Padding { row_axis, depth_axis: 0, before, last }
+    }
     fn start(size: usize, index_type: ElementType) -> StartIndex {
         StartIndex { axis: Axis { size, lhs_stride: 0, rhs_stride: 2 }, index: slice(Temp, 4), index_type }
     }
@@ -180,7 +184,7 @@ fn damaged_programs_are_refused() {
             writes: writes.into(),
             alignments_bytes: alignments_bytes.into(),
         };
-        ThunkKind::Op(CpuOp::Kernel { call, items, grain: 1 })
+        ThunkKind::Op(CpuOp::Kernel { call, items, grain: 1, scratch_bytes: 0 })
     };
     let (low, shifted, flag) = (slice(Temp, 8), at(4, slice(Temp, 8)), slice(Allocation::StopFlag, 1));
     let allowed = [kernel(&[low], &[low], &[], 2), kernel(&[low, flag], &[shifted], &[8, 1, 4], 1)];
@@ -202,6 +206,15 @@ fn damaged_programs_are_refused() {
         (overlapping(2, copy(input, output)), "overlaps 2 of 1 thunks"),
         (overlapping(1, copy(at(16, low), low)), "overlap at bytes 0..8"),
         (overlapping(1, copy(at(8, low), at(16, low))), "overlap at bytes 8..16"),
+        (dot(|dot| dot.padding = vec![padding(1, 1, 2)]), "a padded axis does not exist"),
+        (dot(|dot| dot.padding = vec![padding(0, 1, 2); 2]), "padded twice"),
+        (dot(|dot| dot.padding = vec![padding(0, usize::MAX, 2)]), "do not reach"),
+        (dot(|dot| dot.padding = vec![padding(0, 1, usize::MAX)]), "do not reach"),
+        (
+            CpuOp::Kernel { call: KernelCall::new(0, vec![], vec![]), items: 1, grain: 1, scratch_bytes: usize::MAX }
+                .into(),
+            "bytes of scratch memory",
+        ),
         (copy(output, input), "writes to Parameter(0)"),
         (copy(at(1, input), output), "do not fit"),
         (copy(at(usize::MAX, input), output), "do not fit"),
@@ -209,7 +222,12 @@ fn damaged_programs_are_refused() {
         (copy(input, slice(Output(0), 8)), "copies 64 bytes to 8"),
         (copy(slice(Temp, 8), at(4, slice(Temp, 8))), "overlap"),
         (
-            ThunkKind::Op(CpuOp::Kernel { call: KernelCall::new(99, vec![], vec![]), items: 1, grain: 1 }),
+            ThunkKind::Op(CpuOp::Kernel {
+                call: KernelCall::new(99, vec![], vec![]),
+                items: 1,
+                grain: 1,
+                scratch_bytes: 0,
+            }),
             "no kernel 99",
         ),
         (kernel(&[low], &[shifted], &[], 2), "overlap at bytes 4..8"),

@@ -1,8 +1,8 @@
 //! Programs from the wire.
 
 use cpu_runtime::program::{
-    Allocation, Axis, Collective, Contraction, CpuOp, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program,
-    Slice, Sort, SortInput, SortKey, SortOrder, SortOutput, StartIndex, Thunk, ThunkKind, TopK,
+    Allocation, Axis, Collective, Contraction, CpuOp, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Padding,
+    Program, Slice, Sort, SortInput, SortKey, SortOrder, SortOutput, StartIndex, Thunk, ThunkKind, TopK,
 };
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::limits::{MAX_ARRAY_BYTES, MAX_RANK};
@@ -160,8 +160,9 @@ pub(crate) fn nest<W, T>(
 
 fn kind(thunk: wire::Thunk, mut sequence: impl FnMut(u64) -> Result<Vec<Thunk>>) -> Result<ThunkKind> {
     Ok(match required(thunk.kind, "thunk's kind")? {
-        Kind::Kernel(wire::Kernel { call, items, grain }) => {
-            ThunkKind::Op(CpuOp::Kernel { call: kernel_call(required(call, "kernel")?)?, items, grain })
+        Kind::Kernel(wire::Kernel { call, items, grain, scratch_bytes }) => {
+            let call = kernel_call(required(call, "kernel")?)?;
+            ThunkKind::Op(CpuOp::Kernel { call, items, grain, scratch_bytes: scratch_bytes as usize })
         }
         Kind::Copy(wire::Copy { from, to }) => ThunkKind::Copy { from: slice(from)?, to: slice(to)? },
         Kind::Contraction(thunk) => ThunkKind::Op(CpuOp::Contraction(contraction(thunk)?.into())),
@@ -218,12 +219,17 @@ fn contraction(thunk: wire::Contraction) -> Result<Contraction> {
         let (index, index_type) = (slice(start.index)?, element_type(&start.index_type)?);
         Ok(StartIndex { axis: axis(required(start.axis, "start's axis")?), index, index_type })
     };
+    let padded = |wire::contraction::Padding { row_axis, depth_axis, before, last }| {
+        let [row_axis, depth_axis, before, last] = [row_axis, depth_axis, before, last].map(|number| number as usize);
+        Padding { row_axis, depth_axis, before, last }
+    };
     Ok(Contraction {
         batch,
         rows,
         columns,
         depth,
         starts: each(thunk.starts, start)?,
+        padding: thunk.padding.into_iter().map(padded).collect(),
         lhs: slice(thunk.lhs)?,
         lhs_type: element_type(&thunk.lhs_type)?,
         rhs: slice(thunk.rhs)?,

@@ -1,8 +1,8 @@
 //! Programs to the wire. Every struct is taken apart without `..`, so that a new field cannot be forgotten.
 
 use cpu_runtime::program::{
-    Allocation, Axis, Collective, Contraction, CpuOp, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Program,
-    Slice, Sort, SortInput, SortKey, SortOrder, SortOutput, StartIndex, Thunk, ThunkKind, TopK,
+    Allocation, Axis, Collective, Contraction, CpuOp, CustomCall, Fft, KernelCall, KernelSymbol, KeyEncoding, Padding,
+    Program, Slice, Sort, SortInput, SortKey, SortOrder, SortOutput, StartIndex, Thunk, ThunkKind, TopK,
 };
 use executable::{DeviceId, Exchange, Pattern, Signature};
 use hlo_ir::{ArrayShape, FftType};
@@ -115,9 +115,12 @@ impl Sequences {
 
     fn kind(&mut self, kind: &ThunkKind) -> Kind {
         match kind {
-            &ThunkKind::Op(CpuOp::Kernel { ref call, items, grain }) => {
-                Kind::Kernel(wire::Kernel { call: Some(kernel_call(call)), items, grain })
-            }
+            &ThunkKind::Op(CpuOp::Kernel { ref call, items, grain, scratch_bytes }) => Kind::Kernel(wire::Kernel {
+                call: Some(kernel_call(call)),
+                items,
+                grain,
+                scratch_bytes: scratch_bytes as u64,
+            }),
             ThunkKind::Copy { from, to } => Kind::Copy(wire::Copy { from: Some(slice(from)), to: Some(slice(to)) }),
             ThunkKind::Op(CpuOp::Contraction(thunk)) => contraction(thunk),
             ThunkKind::Op(CpuOp::Sort(thunk)) => sort(thunk),
@@ -166,6 +169,7 @@ fn contraction(thunk: &Contraction) -> Kind {
         columns,
         depth,
         starts,
+        padding,
         lhs,
         lhs_type,
         rhs,
@@ -187,12 +191,17 @@ fn contraction(thunk: &Contraction) -> Kind {
         index: Some(slice(index)),
         index_type: index_type.name().into(),
     };
+    let padded = |&Padding { row_axis, depth_axis, before, last }: &_| {
+        let [row_axis, depth_axis, before, last] = [row_axis, depth_axis, before, last].map(|number| number as u64);
+        wire::contraction::Padding { row_axis, depth_axis, before, last }
+    };
     Kind::Contraction(wire::Contraction {
         batch,
         rows,
         columns,
         depth,
         starts: starts.iter().map(start).collect(),
+        padding: padding.iter().map(padded).collect(),
         lhs: Some(slice(lhs)),
         lhs_type: lhs_type.name().into(),
         rhs: Some(slice(rhs)),

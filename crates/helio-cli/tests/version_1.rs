@@ -34,7 +34,7 @@ fn the_stored_executable_gives_the_stored_results() {
 
 #[test]
 fn both_architectures_are_written_back_as_they_were_read() {
-    for name in ["x86_64.helio", "aarch64.helio", "gpu.x86_64.helio", "gpu.aarch64.helio"] {
+    for name in ["x86_64.helio", "aarch64.helio", "gpu.x86_64.helio", "gpu.aarch64.helio", "primitives.x86_64.helio"] {
         // SAFETY: the project's own compiler made these files, and nothing writes to them.
         let compiled = unsafe { helio::Compiled::from_file(stored(name)) }.unwrap();
         let mut written = Vec::new();
@@ -102,6 +102,27 @@ fn the_stored_quantized_products_and_convolution_give_their_results() {
     assert_eq!(results[0].as_slice::<i32>().unwrap(), [32 * 200 * -3; 128]);
     assert_eq!(results[1].as_slice::<f32>().unwrap(), [32.0 * 1.5 * -2.0; 128]);
     assert!(results[2].as_slice::<f32>().unwrap().iter().all(|sum| (sum - 288.0 * 6.0).abs() < 0.05));
+}
+
+#[test]
+fn the_stored_calls_of_primitives_and_the_stored_padding_give_their_results() {
+    // SAFETY: the project's own compiler made these files, and nothing writes to them.
+    let compiled = unsafe { helio::Compiled::from_file(stored(&format!("primitives.{ARCH}.helio"))) }.unwrap();
+    let module = helio::Module::from_text(&fs::read_to_string(stored("primitives.hlo")).unwrap()).unwrap();
+    // The upper half of each of these numbers is the same number as a `bf16`.
+    let filled = |shape: &ArrayShape| {
+        let skipped = 4 - shape.element_type().size_bytes();
+        let element = |at: usize| ((at * at % 17) as f32 / 8.0 - 1.0).to_le_bytes()[skipped..].to_vec();
+        Buffer::from_bytes(shape.clone(), &(0..shape.element_count()).flat_map(element).collect::<Vec<_>>()).unwrap()
+    };
+    let arguments: Vec<_> = module.signature().parameters().iter().map(filled).collect();
+    let [actual, expected] = [Client::cpu().load(compiled), Client::cpu().interpret(module)].map(|executable| {
+        let results =
+            executable.unwrap().execute(arguments.iter().map(Into::into).collect(), &ExecuteOptions::default());
+        results.unwrap().iter().flat_map(|result| result.as_slice::<f32>().unwrap().to_vec()).collect::<Vec<_>>()
+    });
+    assert_eq!(actual.len(), 4 * 128 * 8 + 5 * 9 * 16);
+    assert!(actual.iter().zip(&expected).all(|(actual, expected)| (actual - expected).abs() < 1e-5));
 }
 
 #[test]

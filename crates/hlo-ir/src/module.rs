@@ -64,6 +64,9 @@ pub struct Annotations {
     /// Opaque settings for another compiler. This is empty for a custom call, whose op holds its `backend_config`.
     pub backend_config: String,
     pub control_predecessors: Vec<InstrId>,
+    /// Marks a `while` whose trips may run at the same time. The last element of its state counts them from zero, and each
+    /// trip updates its own part of the other elements in place. Only a pass sets this, and no file holds it.
+    pub is_parallel_loop: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -85,6 +88,10 @@ impl Instruction {
     #[track_caller]
     pub fn array(&self) -> &ArrayShape {
         self.shape.as_array().expect("the verifier has checked that this is an array")
+    }
+
+    pub fn is_parallel_loop(&self) -> bool {
+        matches!(self.op, Op::While { .. }) && self.annotations.as_ref().is_some_and(|known| known.is_parallel_loop)
     }
 
     pub fn control_predecessors(&self) -> &[InstrId] {

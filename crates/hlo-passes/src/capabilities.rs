@@ -13,8 +13,14 @@ pub struct Capabilities {
     pub gemm_widens_bytes: bool,
     /// If weights are to be packed ahead of time, the number of columns of `f32` that the GEMM reads side by side.
     pub panel_columns: Option<usize>,
-    /// Whether a large convolution with a 3 by 3 window has a faster method if its features are innermost.
-    pub has_winograd: bool,
+    /// Whether convolutions are faster if their features are innermost.
+    pub prefers_features_last: bool,
+    /// Whether the GEMM can slide a window over the zeros around an image without their being in memory.
+    pub gemm_reads_padding: bool,
+    /// Whether the GEMM can run an elementwise fusion on each finished part of its output.
+    pub gemm_has_epilogues: bool,
+    /// Whether threads share the trips of a [parallel loop](hlo_ir::Instruction::is_parallel_loop) with products of `f32`.
+    pub has_parallel_loops: bool,
     /// An attention with fewer scores than this stores them all at once. A larger one may be computed in blocks.
     pub min_blocked_scores: usize,
     /// The scores of one such block. They should stay in the last-level cache, and still give every thread work.
@@ -42,7 +48,10 @@ impl Default for Capabilities {
             gemm_sums_any_integer: false,
             gemm_widens_bytes: true,
             panel_columns: Some(16),
-            has_winograd: true,
+            prefers_features_last: true,
+            gemm_reads_padding: true,
+            gemm_has_epilogues: true,
+            has_parallel_loops: true,
             min_blocked_scores: 0,
             block_scores: 1 << 21,
             has_attention_kernel: false,

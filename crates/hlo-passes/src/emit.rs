@@ -16,6 +16,8 @@ pub(crate) struct Emitter<'m> {
     instructions: RefCell<Vec<Instruction>>,
     /// New instructions take the name and annotations of the one they replace, for errors and profiles.
     origin: RefCell<(Arc<str>, Option<Arc<Annotations>>)>,
+    /// While a computation is rebuilt, what each of its instructions so far has become.
+    replaced: RefCell<Vec<InstrId>>,
 }
 
 /// Rebuilds `module`. Each instruction that `applies` selects is passed to `rule`, which may emit a replacement of the
@@ -52,9 +54,8 @@ pub(crate) fn rewrite_planned<P>(
     for (computation, plans) in old_computations.into_iter().zip(plans) {
         let (name, root) = (computation.name().clone(), computation.root());
         let emitter = Emitter::new(&computations, &name);
-        let mut replaced: Vec<InstrId> = Vec::with_capacity(plans.len());
         for (mut instruction, plan) in computation.into_instructions().into_iter().zip(plans) {
-            instruction.operands.iter_mut().for_each(|operand| *operand = replaced[operand.index()]);
+            instruction.operands.iter_mut().for_each(|operand| *operand = emitter.replacement(*operand).id());
             instruction.op.callees_mut().into_iter().for_each(|callee| *callee = new_ids[callee.index()]);
             let mut replacement = None;
             if let Some(plan) = plan {
@@ -62,9 +63,10 @@ pub(crate) fn rewrite_planned<P>(
                 let operands: Vec<_> = instruction.operands.iter().map(|&id| emitter.node(id)).collect();
                 replacement = rule(&emitter, plan, &instruction, &operands)?.map(Node::id);
             }
-            replaced.push(replacement.unwrap_or_else(|| emitter.append(instruction)));
+            let new = replacement.unwrap_or_else(|| emitter.append(instruction));
+            emitter.replaced.borrow_mut().push(new);
         }
-        new_ids.push(emitter.finish(name, replaced[root.index()]));
+        new_ids.push(emitter.finish(name, emitter.replacement(root).id()));
     }
     Ok(hlo_ir::Module::new(config, computations.into_inner(), new_ids[entry.index()]))
 }
@@ -83,7 +85,8 @@ pub(crate) fn replace_entry(
 
 impl<'m> Emitter<'m> {
     fn new(computations: &'m RefCell<Vec<Computation>>, name: &Arc<str>) -> Self {
-        Self { computations, instructions: RefCell::default(), origin: RefCell::new((name.clone(), None)) }
+        let origin = RefCell::new((name.clone(), None));
+        Self { computations, instructions: RefCell::default(), origin, replaced: RefCell::default() }
     }
 
     fn append(&self, instruction: Instruction) -> InstrId {
@@ -105,6 +108,17 @@ impl<'m> Emitter<'m> {
 
     pub(crate) fn node(&'m self, id: InstrId) -> Node<'m> {
         Node::new(self, id)
+    }
+
+    /// What has become of an instruction of the old computation, which comes before the one being replaced.
+    pub(crate) fn replacement(&'m self, old: InstrId) -> Node<'m> {
+        self.node(self.replaced.borrow()[old.index()])
+    }
+
+    /// Marks a `while` as a [parallel loop](Annotations::is_parallel_loop).
+    pub(crate) fn make_parallel(&self, node: Node<'_>) {
+        let annotations = &mut self.instructions.borrow_mut()[node.id().index()].annotations;
+        Arc::make_mut(annotations.get_or_insert_default()).is_parallel_loop = true;
     }
 
     pub(crate) fn inspect<T>(&self, id: InstrId, look: impl FnOnce(&Instruction) -> T) -> T {

@@ -12,6 +12,7 @@ mod capabilities;
 mod emit;
 mod error;
 mod expand;
+mod features_last;
 mod fusion;
 mod log;
 mod node;
@@ -28,6 +29,10 @@ pub use capabilities::Capabilities;
 pub use error::PassError;
 pub use prune::run as prune;
 pub use summary::side_effects;
+
+/// The target of a custom call whose result may hold anything. The passes leave one only for a backend that has
+/// [parallel loops](Capabilities::has_parallel_loops), which overwrite all of it.
+pub const UNINITIALIZED: &str = "AllocateBuffer";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PassOptions {
@@ -63,6 +68,7 @@ pub const PIPELINE: &[Pass] = &[
     ("combiners", |module, options| {
         if combiners::applies(&module) { simplify::run(combiners::run(module)?, options) } else { Ok(module) }
     }),
+    ("features_last", features_last::run),
     ("canonical", |module, options| canonical::run(attention::run(module, options)?, options)),
     ("packing", packing::run),
     ("fusion", |module, options| Ok(fusion::run(module, options))),

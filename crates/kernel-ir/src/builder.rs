@@ -133,6 +133,10 @@ impl Builder {
         self.append(Inst::Load(Access { base, index: index.id, mask }), ty)
     }
 
+    pub fn load_at(&self, ty: Type, address: Value<'_>, index: Value<'_>) -> Value<'_> {
+        self.append(Inst::LoadAt(address.id, index.id), ty)
+    }
+
     /// Loads a byte that another thread may change.
     pub fn poll(&self, byte: Pointer) -> Value<'_> {
         self.append(Inst::Poll(byte), Type { scalar: Scalar::I8, lanes: 1 })
@@ -149,6 +153,17 @@ impl Builder {
 
     pub fn copy(&self, from: Pointer, to: Pointer, size_bytes: usize) {
         self.append(Inst::Copy { from, to, size_bytes }, NO_VALUE);
+    }
+
+    pub fn address(&self, byte: Pointer) -> Value<'_> {
+        self.pure(Inst::Address(byte), Type { scalar: Scalar::I64, lanes: 1 })
+    }
+
+    /// Calls a primitive of the CPU's runtime, which takes the address of `words`.
+    pub fn call_primitive(&self, symbol: &'static str, words: &[Value<'_>]) {
+        let arguments = self.local(words.len() * size_of::<i64>());
+        (0..).zip(words).for_each(|(at, &word)| self.store(word, arguments, self.index(at), None));
+        self.append(Inst::Primitive(symbol, arguments), NO_VALUE);
     }
 
     /// Opens a loop that runs at least once, and returns its variables.

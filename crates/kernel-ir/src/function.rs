@@ -170,6 +170,8 @@ pub enum Memory {
     /// One of [`Function::locals_bytes`], which lives in registers if it is never indexed by a variable. On a GPU it is
     /// the shared memory of a block.
     Local(usize),
+    /// The memory that the CPU's runtime lends to each call of a kernel that asks for some.
+    Scratch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -221,6 +223,8 @@ pub enum Inst {
     /// Waits for every thread of the block.
     Barrier,
     Load(Access),
+    /// Loads consecutive lanes from an [address](Inst::Address), starting with the element that has the second number.
+    LoadAt(ValueId, ValueId),
     /// Loads a byte that another thread may change, so the load is made every time that it is reached.
     Poll(Pointer),
     Store(Access, ValueId),
@@ -232,6 +236,10 @@ pub enum Inst {
         to: Pointer,
         size_bytes: usize,
     },
+    /// The address of a byte, as an `I64`.
+    Address(Pointer),
+    /// Calls the function of the CPU's runtime that has this name, with the address of its arguments.
+    Primitive(&'static str, Pointer),
     /// Opens a loop. Its `Carried` values follow at once.
     Loop,
     /// A loop variable, with its value in the first iteration.
@@ -291,6 +299,7 @@ impl fmt::Display for Function {
                 | Inst::Barrier
                 | Inst::Store(..)
                 | Inst::Prefetch(_)
+                | Inst::Primitive(..)
                 | Inst::Copy { .. } => {}
                 _ if *lanes == 1 => write!(f, "v{index}: {scalar:?} = ")?,
                 _ => write!(f, "v{index}: {scalar:?}x{lanes} = ")?,

@@ -15,6 +15,8 @@ impl Inst {
             | Self::Coordinate(_)
             | Self::Barrier
             | Self::Poll(_)
+            | Self::Address(_)
+            | Self::Primitive(..)
             | Self::Copy { .. }
             | Self::Loop
             | Self::EndIf => Vec::new(),
@@ -26,7 +28,10 @@ impl Inst {
             | Self::Library(_, x)
             | Self::Carried(x)
             | Self::If(x) => vec![x],
-            Self::Binary(_, x, y) | Self::Compare(_, x, y) | Self::Merge { taken: x, skipped: y } => vec![x, y],
+            Self::Binary(_, x, y)
+            | Self::LoadAt(x, y)
+            | Self::Compare(_, x, y)
+            | Self::Merge { taken: x, skipped: y } => vec![x, y],
             Self::Shuffle(operands, _) => operands.iter_mut().collect(),
             Self::MatrixProduct(_, operands) => operands.iter_mut().collect(),
             Self::Fma(operands) | Self::Select(operands) => operands.iter_mut().collect(),
@@ -45,6 +50,7 @@ impl Inst {
             Constant(_)
                 | LaneIndex
                 | Bound(_)
+                | Address(_)
                 | Coordinate(_)
                 | Splat(_)
                 | Unary(..)

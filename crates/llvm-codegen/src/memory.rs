@@ -33,7 +33,7 @@ impl<'c> Translator<'c, '_> {
         for (inst, _) in function.body() {
             let used = match inst {
                 Inst::Load(access) | Inst::Store(access, _) | Inst::Prefetch(access) => [access.base; 2],
-                Inst::Poll(byte) => [*byte; 2],
+                Inst::Poll(byte) | Inst::Address(byte) => [*byte; 2],
                 Inst::Copy { from, to, .. } => [*from, *to],
                 _ => continue,
             };
@@ -102,14 +102,22 @@ impl<'c> Translator<'c, '_> {
         call.add_attribute(AttributeLoc::Param(parameter), attribute);
     }
 
+    fn plain_load(&self, address: BasicValueEnum<'c>, ty: Type) -> Built<'c> {
+        let loaded = self.builder.build_load(self.llvm_type(ty), address.into_pointer_value(), "")?;
+        let instruction = loaded.as_instruction_value().expect("a load is an instruction");
+        instruction.set_alignment(self.alignment_bytes(ty)).expect("a load has an alignment");
+        Ok(loaded)
+    }
+
+    pub(crate) fn load_at(&self, address: BasicValueEnum<'c>, index: BasicValueEnum<'c>, ty: Type) -> Built<'c> {
+        let pointer = self.context.ptr_type(AddressSpace::default());
+        let start = self.builder.build_int_to_ptr(address.into_int_value(), pointer, "")?;
+        self.plain_load(self.offset(start, ty.scalar, index)?, ty)
+    }
+
     pub(crate) fn load(&self, access: &Access, ty: Type) -> Built<'c> {
         let (llvm_type, (address, mask)) = (self.llvm_type(ty), self.address(access, ty)?);
-        let Some(mask) = mask else {
-            let loaded = self.builder.build_load(llvm_type, address.into_pointer_value(), "")?;
-            let instruction = loaded.as_instruction_value().expect("a load is an instruction");
-            instruction.set_alignment(self.alignment_bytes(ty)).expect("a load has an alignment");
-            return Ok(loaded);
-        };
+        let Some(mask) = mask else { return self.plain_load(address, ty) };
         let name = if address.is_vector_value() { "llvm.masked.gather" } else { "llvm.masked.load" };
         let call = self.call_intrinsic(
             name,
@@ -152,6 +160,18 @@ impl<'c> Translator<'c, '_> {
         let (address, _) = self.address(access, ty)?;
         let [read, keep_close, data] = [0, 3, 1].map(|flag| self.context.i32_type().const_int(flag, false).into());
         self.call_intrinsic("llvm.prefetch", &[address.get_type()], &[address.into(), read, keep_close, data]).map(drop)
+    }
+
+    pub(crate) fn address_as_integer(&self, byte: Pointer) -> Built<'c> {
+        self.builder.build_ptr_to_int(self.start(byte)?, self.context.i64_type(), "").map(Into::into)
+    }
+
+    pub(crate) fn call_primitive(&self, symbol: &str, arguments: Pointer) -> Result<(), BuilderError> {
+        let arguments = self.start(arguments)?;
+        let signature = self.context.void_type().fn_type(&[arguments.get_type().into()], false);
+        let callee =
+            self.module.get_function(symbol).unwrap_or_else(|| self.module.add_function(symbol, signature, None));
+        self.builder.build_call(callee, &[arguments.into()], "").map(drop)
     }
 
     pub(crate) fn copy(&self, from: Pointer, to: Pointer, size_bytes: usize) -> Result<(), BuilderError> {

@@ -12,7 +12,7 @@ use inkwell::types::{BasicTypeEnum, VectorType};
 use inkwell::values::{
     AsValueRef, BasicMetadataValueEnum, BasicValueEnum, CallSiteValue, FunctionValue, PhiValue, PointerValue,
 };
-use kernel_ir::{Function, Inst, Memory, Scalar, Type, ValueId};
+use kernel_ir::{Bound, Function, Inst, Memory, Scalar, Type, ValueId};
 use rustc_hash::FxHashMap;
 
 pub(crate) type Built<'c> = Result<BasicValueEnum<'c>, BuilderError>;
@@ -116,6 +116,8 @@ impl<'c, 'm> Translator<'c, 'm> {
         self.builder.position_at_end(self.context.append_basic_block(defined, ""));
         let parameters = defined.get_params();
         self.define_bases(function, parameters[0].into_pointer_value())?;
+        let scratch = parameters[1 + Bound::ColumnBegin as usize].into_int_value();
+        self.bases.insert(Memory::Scratch, self.builder.build_int_to_ptr(scratch, pointer, "")?);
         self.body(function, &parameters[1..]).map(|()| defined)
     }
 
@@ -178,6 +180,11 @@ impl<'c, 'm> Translator<'c, 'm> {
                     value = Some(phi.as_basic_value());
                 }
                 Inst::Load(access) => value = Some(self.load(access, *ty)?),
+                Inst::Address(byte) => value = Some(self.address_as_integer(*byte)?),
+                Inst::Primitive(symbol, arguments) => self.call_primitive(symbol, *arguments)?,
+                &Inst::LoadAt(address, index) => {
+                    value = Some(self.load_at(self.value(address), self.value(index), *ty)?)
+                }
                 Inst::Poll(byte) => value = Some(self.poll(*byte)?),
                 Inst::Store(access, stored) => self.store(access, self.value(*stored), function.type_of(*stored))?,
                 Inst::Prefetch(access) => self.prefetch(access, *ty)?,

@@ -22,6 +22,7 @@ pub use bound::{BoundCollective, BoundKind, BoundThunk, Label, bind_thunks};
 pub use error::{Invalid, InvalidThunk, checked_product};
 pub use slice::{Allocation, Slice, require_disjoint};
 pub use thunk::{
-    Axis, Collective, KernelCall, KernelSymbol, MAX_NESTING, Outputs, Thunk, ThunkKind, all_operations, all_thunks,
+    Axis, Collective, KernelCall, KernelSymbol, MAX_NESTING, Outputs, Padding, Thunk, ThunkKind, all_operations,
+    all_thunks,
 };
 pub use walk::{Runner, run_thunks};

@@ -147,3 +147,16 @@ pub struct Axis {
     pub lhs_stride: usize,
     pub rhs_stride: usize,
 }
+
+/// Zeros around a product's left operand in one of its dimensions, along which a window slides.
+///
+/// The two axes together move `row * lhs_stride + depth * lhs_stride - before` elements along that dimension. Wherever
+/// that distance is outside `0..=last`, the operand reads as zero. The axes reach at least as far as `last`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Padding {
+    /// Positions in the product's rows and in its depth, which no other padding has.
+    pub row_axis: usize,
+    pub depth_axis: usize,
+    pub before: usize,
+    pub last: usize,
+}

@@ -50,6 +50,8 @@ pub struct Site<'a, W> {
     pub users: &'a [InstrId],
     /// One for each leaf of its shape.
     pub results: &'a [ValueId],
+    /// If the instruction is inside a parallel loop, the trips of that loop.
+    pub parallel_trips: Option<u64>,
     trees: &'a [Tree],
     dataflow: &'a mut Dataflow,
     steps: &'a mut Vec<Step<W>>,
@@ -118,8 +120,14 @@ pub(crate) fn lower<B: Backend>(
     backend: &mut B,
     origins: &mut Origins,
 ) -> Result<Lowered<B::Work>, CompileError> {
-    let mut lowerer =
-        Lowerer { module, backend, origins, dataflow: Dataflow::default(), constants: IndexMap::default() };
+    let mut lowerer = Lowerer {
+        module,
+        backend,
+        origins,
+        dataflow: Dataflow::default(),
+        constants: IndexMap::default(),
+        parallel_trips: None,
+    };
     let mut homes: Vec<Home> = (0..signature.parameters().len()).map(Home::Parameter).collect();
     for result in 0..signature.results().len() {
         if let Some(parameter) = signature.aliased_parameter(result) {
@@ -185,6 +193,7 @@ struct Lowerer<'a, B> {
     origins: &'a mut Origins,
     dataflow: Dataflow,
     constants: IndexMap<Bytes, ValueId, FxBuildHasher>,
+    parallel_trips: Option<u64>,
 }
 
 impl<B: Backend> Lowerer<'_, B> {
@@ -253,6 +262,7 @@ impl<B: Backend> Lowerer<'_, B> {
                         instruction,
                         users: &users[id.index()],
                         results: &results,
+                        parallel_trips: self.parallel_trips,
                         trees: &trees,
                         dataflow: &mut self.dataflow,
                         steps,
@@ -297,11 +307,17 @@ impl<B: Backend> Lowerer<'_, B> {
         };
         let (inside, after) = (new_state(), new_state());
         let argument = [Tree::from_leaves(&instruction.shape, &mut inside.iter().copied())];
+        let outer_trips = self.parallel_trips;
+        self.parallel_trips = trips.filter(|_| instruction.is_parallel_loop()).or(outer_trips);
         let (condition, mut body) = (self.region(condition, &argument)?, self.region(body, &argument)?);
+        self.parallel_trips = outer_trips;
         body.results = varying.iter().map(|&index| body.results[index]).collect();
         let writes = varying.iter().map(|&index| Write::new(after[index], Some(initial[index]))).collect();
         let variables = varying.iter().map(|&index| inside[index]).collect();
-        steps.push(Step::repeat(instruction.name.clone(), variables, [condition, body], trips, writes));
+        let step = steps.push_mut(Step::repeat(instruction.name.clone(), variables, [condition, body], trips, writes));
+        if instruction.is_parallel_loop() {
+            step.make_parallel();
+        }
         Ok(Tree::from_leaves(&instruction.shape, &mut after.into_iter()))
     }
 }

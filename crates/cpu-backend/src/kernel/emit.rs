@@ -8,7 +8,7 @@ use kernel_ir::{Binary, Bound, Builder, Element, Pointer, Type, Value};
 
 use super::plan::LoopPlan;
 use super::staging::Staged;
-use super::{Calling, Vectors};
+use super::{Calling, Vectors, interior};
 
 /// The greatest number of lanes that a staged value can have.
 const MAX_LANES: usize = 256;
@@ -35,6 +35,8 @@ pub(super) struct Emitter<'b, 'f> {
     pub(super) values: NodeValues<'b, 'f>,
     /// Whether the loop that is being emitted runs only where all of the plan's interior tests hold.
     pub(super) is_interior: bool,
+    /// A row of zeros, from which windows [read their padding](super::interior).
+    pub(super) zeros: Option<Pointer>,
     /// The memory for each of the plan's staged values.
     rows: Vec<Pointer>,
     /// The memory for the columns of each of the plan's row blocks.
@@ -66,6 +68,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
             pointers,
             active: Vec::new(),
             is_interior: false,
+            zeros: interior::row_of_zeros(builder, formula, plan),
             values: NodeValues::new(builder, formula),
         }
     }
@@ -132,10 +135,14 @@ impl<'b, 'f> Emitter<'b, 'f> {
             }
         }
         let Some(&variable) = formula.variables.get(depth) else { return self.prefetch_next_row() };
-        let columns = (self.plan.calling == Calling::Epilogue)
-            .then(|| [Bound::ColumnBegin, Bound::ColumnEnd].map(|bound| self.builder.bound(bound)));
+        let range = match (self.plan.calling, depth) {
+            (Calling::Epilogue, _) | (Calling::EpilogueByColumns, 0) => Some([Bound::ColumnBegin, Bound::ColumnEnd]),
+            (Calling::EpilogueByColumns, _) => Some([Bound::Begin, Bound::End]),
+            _ => None,
+        };
+        let range = range.map(|bounds| bounds.map(|bound| self.builder.bound(bound)));
         let emit_loop = |this: &mut Self| {
-            this.repeat(variable, this.plan.lanes_of(variable), columns, Vec::new(), &mut |this, nothing| {
+            this.repeat(variable, this.plan.lanes_of(variable), range, Vec::new(), &mut |this, nothing| {
                 this.result_loops(depth + 1);
                 nothing
             });
@@ -248,6 +255,7 @@ impl<'b, 'f> Emitter<'b, 'f> {
             {
                 self.values.get(operands[1])
             }
+            Expression::Apply { op: Op::Select, .. } if let Some(element) = self.load_or_zeros(id) => element,
             Expression::Apply { op, operands } => self.values.apply(id, op, operands),
             Expression::Reduced { reduction, .. } => {
                 self.reduce(*reduction, node.variables);

@@ -38,6 +38,10 @@ pub(crate) enum Calling {
     /// The GEMM gives the kernel a range of rows and a range of columns. The formula's innermost loop is over the
     /// columns.
     Epilogue,
+    /// Like an `Epilogue`, with two loops of which the outer one is over the columns.
+    EpilogueByColumns,
+    /// The kernel is inlined into a parallel loop, so it runs on one thread, but at least `trips` times.
+    InParallelLoop { trips: u64 },
 }
 
 /// Emits `formula` with its arguments at `pointers`.

@@ -44,12 +44,13 @@ const MIN_TASK_COST: f64 = 4_000.0;
 const ENOUGH_ITEMS: i64 = 64;
 /// Processing two vectors in each iteration doubles the code, so only kernels with this much work do so.
 const MIN_INTERLEAVED_STEP_COST: usize = 40;
+const MIN_INTERLEAVED_CHAIN_ELEMENTS: i64 = 1 << 20;
 const MIN_INTERLEAVED_ELEMENTS: i64 = 1 << 21;
 /// Masking every iteration makes a softmax a third slower without mask registers.
 const MIN_PEELED_EXTENT: i64 = 128;
 const MIN_PEELED_TRIPS: f64 = 400_000.0;
 /// A second version of a loop doubles its compile time, which a shorter kernel would not repay.
-const MIN_VERSIONED_COST: f64 = 50_000.0;
+const MIN_VERSIONED_COST: f64 = 20_000.0;
 /// A kernel this small uses vectors of exactly its length instead of masks. The CPU can then forward its stores to the
 /// next kernel's loads.
 const TINY_ELEMENTS: i64 = 64;
@@ -90,23 +91,29 @@ pub(crate) struct LoopPlan {
 
 impl LoopPlan {
     pub(crate) fn new(formula: &Formula, calling: Calling, vectors: Vectors) -> Self {
-        let model = CostModel::new(formula);
+        let model = CostModel::new(formula, if let Calling::InParallelLoop { trips } = calling { trips } else { 1 });
         let colliding = formula.accumulation.as_ref().map(|how| how.colliding).unwrap_or_default();
         let candidates = formula.variables.iter().rev().filter(|variable| !colliding.contains(**variable));
         let choice = match calling {
             Calling::Epilogue => formula.variables.last().copied(),
-            Calling::Items => {
+            Calling::EpilogueByColumns => formula.variables.first().copied(),
+            Calling::Items | Calling::InParallelLoop { .. } => {
                 cheapest(candidates.copied(), |choice| model.cost(&model.with_reductions(choice), |_| true))
             }
         };
         let mut choices = model.with_reductions(choice);
-        if calling == Calling::Epilogue {
+        let is_epilogue = matches!(calling, Calling::Epilogue | Calling::EpilogueByColumns);
+        if is_epilogue {
             choices.row_blocks.clear();
         }
-        let most_lanes = if calling == Calling::Epilogue { EPILOGUE_COLUMN_MULTIPLE as u32 } else { u32::MAX };
+        let most_lanes = if is_epilogue { EPILOGUE_COLUMN_MULTIPLE as u32 } else { u32::MAX };
         // The columns of transposed short rows are independent of each other, which already hides latency. So such a
         // loop is only one register wide.
         let lanes = |variable| match choices.row_blocks.is_empty() {
+            // A pass down the rows takes whole cache lines.
+            true if calling == Calling::EpilogueByColumns => {
+                fitted(variable, model.register_lanes(variable, vectors).0, 4).min(most_lanes)
+            }
             true => model.result_lanes(variable, vectors).min(most_lanes),
             false => model.register_lanes(variable, vectors).0,
         };
@@ -160,7 +167,7 @@ impl LoopPlan {
         };
         if calling == Calling::Epilogue {
             plan.parallel_loops = formula.variables.len() - 1;
-        } else if cost >= MIN_PARALLEL_COST {
+        } else if calling == Calling::Items && cost >= MIN_PARALLEL_COST {
             plan.choose_parallel_loops(formula, colliding);
         }
         plan
@@ -227,6 +234,8 @@ struct Choices {
 
 struct CostModel<'f> {
     formula: &'f Formula,
+    /// How often the kernel is known to run, which can make longer code worthwhile.
+    repeats: u64,
     /// How often the body of each variable's loop runs, without vectors.
     trips: [f64; VariableSet::CAPACITY],
     /// For each reduction, the outer variables that its result depends on.
@@ -236,10 +245,15 @@ struct CostModel<'f> {
 }
 
 impl<'f> CostModel<'f> {
-    fn new(formula: &'f Formula) -> Self {
+    fn new(formula: &'f Formula, repeats: u64) -> Self {
         let count = formula.reductions.len();
-        let mut model =
-            Self { formula, trips: [1.0; _], places: vec![VariableSet::default(); count], preferred: Vec::new() };
+        let mut model = Self {
+            formula,
+            repeats,
+            trips: [1.0; _],
+            places: vec![VariableSet::default(); count],
+            preferred: Vec::new(),
+        };
         model.nest(VariableSet::default(), &formula.variables);
         for node in formula.nodes.iter().rev() {
             if let Expression::Reduced { reduction, .. } = node.expression {
@@ -381,7 +395,7 @@ impl<'f> CostModel<'f> {
 
     /// Whether a loop runs so long that it is worth the code of a separate last iteration.
     fn is_peeled(&self, variable: Variable, vectors: Vectors) -> bool {
-        let trips = self.trips[usize::from(variable.id)];
+        let trips = self.trips[usize::from(variable.id)] * self.repeats as f64;
         let is_long = variable.extent >= MIN_PEELED_EXTENT && trips >= MIN_PEELED_TRIPS;
         vectors.interleaves && !vectors.is_portable && is_long && variable.extent % NOMINAL_LANES != 0
     }
@@ -396,7 +410,7 @@ impl<'f> CostModel<'f> {
         let has_totals = self.places.iter().any(|place| place.contains(variable));
         // A long chain of dependent arithmetic also needs a second vector, or the CPU finds nothing to run in parallel.
         let is_long_chain =
-            vectors.interleaves && step_cost >= MIN_INTERLEAVED_STEP_COST && elements >= MIN_INTERLEAVED_ELEMENTS;
+            vectors.interleaves && step_cost >= MIN_INTERLEAVED_STEP_COST && elements >= MIN_INTERLEAVED_CHAIN_ELEMENTS;
         let is_narrow = |store: &Store| {
             self.formula[store.value].element_type.size_bytes() * 8 * lanes as usize
                 <= vectors.register_bits as usize / 2
@@ -420,7 +434,7 @@ impl<'f> CostModel<'f> {
         let needs_four = !vectors.is_portable
             && variable.extent >= 32 * i64::from(lanes)
             && word_halves::reads_mostly_bf16(self.formula, variable, variable);
-        let most = if needs_four { 4 } else { 1 + u32::from(is_long) };
+        let most = if needs_four || (self.repeats > 1 && !vectors.is_portable) { 4 } else { 1 + u32::from(is_long) };
         if self.is_peeled(variable, vectors) {
             return lanes.min(32) * 2;
         }

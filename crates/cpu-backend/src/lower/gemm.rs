@@ -1,113 +1,85 @@
 //! Lowers a dot or a convolution to a contraction thunk.
 //!
-//! If the product's only user is an elementwise fusion, as in `relu(x @ w + bias)`, that fusion becomes the thunk's
-//! *epilogue*. The GEMM calls the epilogue on each finished part of the product, while that part is still in cache. The
-//! thunk is then emitted in the user's place, because the epilogue's other operands may be computed after the dot.
+//! Fusion may have made the product's only user its *epilogue*, as in `relu(x @ w + bias)`. The GEMM calls the epilogue on
+//! each finished part of the product, while that part is still in cache. The thunk is then emitted in the user's place,
+//! because the epilogue's other operands may be computed after the dot.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use backend::lower::{Product, Site, Template, slice_of, updated_operand};
-use buffer_plan::{Step, ValueId, Write};
-use cpu_runtime::program::{Contraction, CpuOp, StartIndex, ThunkKind};
+use backend::lower::{Product, Site, Template, slice_of};
+use buffer_plan::{Placement, Step, ValueId, Write};
+use cpu_runtime::program::{Contraction, StartIndex};
 use hlo_ir::{ComputationId, FusionKind, InstrId, Op};
-use kernel_ir::formula::{self, Expression, Layout};
+use kernel_ir::formula::{self, Expression, Formula, Layout, Node};
 
 use super::{Launch, Lowerer, Work};
 use crate::CompileError;
 use crate::kernel::Calling;
-use crate::kernels::FormulaId;
-
-/// A smaller product needs no epilogue, because it is still in cache when the next kernel reads it.
-const MIN_EPILOGUE_ELEMENTS: usize = 4096;
-
-/// The number of large arrays that an epilogue may read or write, counting the product. An epilogue visits short pieces
-/// of rows, so it streams through memory more slowly than a kernel of its own would.
-const MAX_EPILOGUE_STREAMS: usize = 4;
-
-/// A large, deep product has time to prefetch the epilogue's arrays while it multiplies, so it may have this many. That
-/// saves 40% of the time of Adam's update of large weights. Small weights gain nothing, because they are in cache
-/// anyway, and delaying their product until the update would keep its operands alive for longer.
-const MAX_HIDDEN_STREAMS: usize = 8;
-const MIN_HIDING_DEPTH: usize = 128;
-const MIN_HIDING_ELEMENTS: usize = 1 << 17;
+use crate::kernels::{FormulaId, Kernels};
 
 /// In a batch of products with this few rows, as when grouped heads decode, each row is multiplied as a vector. That
 /// streams a matrix without packing it, and the other rows then find the matrix in cache, if it is of such a size.
 const MAX_VECTOR_ROWS: usize = 4;
 const CACHED_MATRIX_BYTES: RangeInclusive<usize> = 32 << 10..=512 << 10;
 
-struct Gemm {
-    name: Arc<str>,
-    product: Product,
-    output: ValueId,
+/// An epilogue is limited by its loads if it has this many coefficients for each column, and few other nodes.
+const MIN_COEFFICIENTS: usize = 2;
+const MAX_NODES_PER_COEFFICIENT: usize = 6;
+
+pub(crate) struct Gemm {
+    pub(crate) product: Product,
+    pub(crate) output: ValueId,
+    pub(crate) epilogue: Option<Launch>,
 }
 
 pub(super) struct PendingGemm {
+    name: Arc<str>,
     gemm: Gemm,
     epilogue: Template<FormulaId>,
 }
 
 impl Lowerer {
-    /// Lowers a GEMM fusion. If the GEMM gets an epilogue, its step is added later, when that user is lowered.
+    /// Lowers a GEMM fusion. If the GEMM has an epilogue, its step is added later, when that user is lowered.
     pub(super) fn gemm(&mut self, site: &mut Site<'_, Work>, calls: ComputationId) -> Result<(), CompileError> {
-        let gemm = Gemm {
-            name: site.instruction.name.clone(),
-            product: with_rows_as_vectors(Product::of(site, calls)?),
-            output: site.results[0],
-        };
-        let sizes =
-            [&gemm.product.columns, &gemm.product.depth].map(|axes| axes.iter().map(|axis| axis.size).product());
-        match self.epilogue(site, sizes)? {
+        let (name, product) = (site.instruction.name.clone(), with_rows_as_vectors(Product::of(site, calls)?));
+        let columns = product.columns.iter().map(|axis| axis.size).product();
+        let gemm = Gemm { product, output: site.results[0], epilogue: None };
+        match self.epilogue(site, columns)? {
             Some((user, epilogue)) => {
-                drop(self.waiting_gemms.insert((site.computation_id, user), PendingGemm { gemm, epilogue }))
+                drop(self.waiting_gemms.insert((site.computation_id, user), PendingGemm { name, gemm, epilogue }))
             }
-            None => site.push_step(gemm_step(gemm, None, vec![Write::new(site.results[0], None)])),
+            None => site.push_step(gemm.into_step(name, vec![Write::new(site.results[0], None)])),
         }
         Ok(())
     }
 
-    /// The user of this GEMM and that user's formula, if the user can be an epilogue.
+    /// The epilogue of this GEMM, and its formula. The GEMM can call it only if its loops run over whole rows and then
+    /// over the columns. Any other runs as a kernel of its own.
     fn epilogue(
         &mut self,
         site: &Site<'_, Work>,
-        [columns, depth]: [usize; 2],
+        columns: usize,
     ) -> Result<Option<(InstrId, Template<FormulaId>)>, CompileError> {
-        let (id, element_count) = (site.id, site.instruction.array().element_count());
         let &[user] = site.users else { return Ok(None) };
         let instruction = &site.computation[user];
-        let Op::Fusion { kind: FusionKind::Loop, calls } = instruction.op else { return Ok(None) };
-        let fused = &site.module[calls];
-        let is_candidate = element_count >= MIN_EPILOGUE_ELEMENTS
-            && !self.waiting_gemms.contains_key(&(site.computation_id, user))
-            && instruction.shape.leaves().iter().all(|leaf| leaf.element_count() == element_count)
-            && updated_operand(fused, 0).is_none()
-            && !matches!(fused[fused.root()].op, Op::Concatenate { .. });
-        if !is_candidate {
+        let Op::Fusion { kind: FusionKind::Output, calls } = instruction.op else { return Ok(None) };
+        if instruction.operands[0] != site.id {
             return Ok(None);
         }
-        let bound = formula::of_fusion(site.module, fused, Layout::Columns(columns))?.swap_remove(0);
-        let formula = &bound.formula;
-        let is_in_step = |node: &formula::Node| match &node.expression {
-            Expression::Load { argument, index } if instruction.operands[bound.reads[*argument].array] == id => {
-                *index == formula.stores[0].index && bound.reads[*argument].offset_bytes == 0
-            }
-            _ => true,
-        };
-        let streams = formula.extents.iter().filter(|&&extent| extent as usize >= element_count).count();
-        let hides_memory = depth >= MIN_HIDING_DEPTH && element_count >= MIN_HIDING_ELEMENTS;
-        let max_streams = if hides_memory { MAX_HIDDEN_STREAMS } else { MAX_EPILOGUE_STREAMS };
-        let fits = formula.reductions.is_empty()
-            && streams <= max_streams
-            && formula.variables.len() > 1
-            && formula.variables.last().is_some_and(|innermost| innermost.extent as usize == columns)
-            && formula.nodes.iter().all(is_in_step);
-        Ok(fits.then(|| (user, Template::new(bound, |formula| self.kernels.intern(formula, Calling::Epilogue)))))
+        let mut bound = formula::of_fusion(site.module, &site.module[calls], Layout::Columns(columns))?.swap_remove(0);
+        let fits = matches!(bound.formula.variables[..], [_, .., innermost] if innermost.extent as usize == columns);
+        let mut calling = Calling::Epilogue;
+        if fits && suits_passes_down_the_rows(&bound.formula) {
+            bound.formula.variables.reverse();
+            calling = Calling::EpilogueByColumns;
+        }
+        Ok(fits.then(|| (user, Template::new(bound, |formula| self.kernels.intern(formula, calling)))))
     }
 
     pub(super) fn gemm_with_epilogue(
         &mut self,
-        PendingGemm { mut gemm, epilogue }: PendingGemm,
+        PendingGemm { name, mut gemm, epilogue }: PendingGemm,
         operands: &[ValueId],
         results: &[ValueId],
     ) -> Step<Work> {
@@ -128,8 +100,21 @@ impl Lowerer {
         let operands: Vec<ValueId> =
             operands.iter().map(|&value| if value == separate { gemm.output } else { value }).collect();
         self.kernels.count_launch(epilogue.kernel);
-        gemm_step(gemm, Some(epilogue.launch(&operands, results)), writes)
+        Gemm { epilogue: Some(epilogue.launch(&operands, results)), ..gemm }.into_step(name, writes)
     }
+}
+
+/// Whether an epilogue does little but load several coefficients for each column, as a batch norm does. With the loop over
+/// the rows innermost, those stay in registers.
+fn suits_passes_down_the_rows(formula: &Formula) -> bool {
+    let &[rows, columns] = &formula.variables[..] else { return false };
+    let is_coefficient = |node: &&Node| {
+        matches!(node.expression, Expression::Load { .. })
+            && node.variables.contains(columns)
+            && !node.variables.contains(rows)
+    };
+    let count = formula.nodes.iter().filter(is_coefficient).count();
+    count >= MIN_COEFFICIENTS && formula.nodes.len() <= MAX_NODES_PER_COEFFICIENT * count
 }
 
 fn with_rows_as_vectors(mut product: Product) -> Product {
@@ -139,6 +124,7 @@ fn with_rows_as_vectors(mut product: Product) -> Product {
     let has_contiguous_lines = matches!((&product.columns[..], &product.depth[..]), ([column], [depth])
         if column.rhs_stride == 1 || depth.rhs_stride == 1);
     if !product.batch.is_empty()
+        && product.padding.is_empty()
         && rows <= MAX_VECTOR_ROWS
         && has_contiguous_lines
         && CACHED_MATRIX_BYTES.contains(&matrix_bytes)
@@ -148,36 +134,40 @@ fn with_rows_as_vectors(mut product: Product) -> Product {
     product
 }
 
-fn gemm_step(Gemm { name, product, output }: Gemm, epilogue: Option<Launch>, writes: Vec<Write>) -> Step<Work> {
-    let of_epilogue =
-        epilogue.iter().flat_map(|launch| &launch.reads).map(|part| part.value).filter(|&value| value != output);
-    let operands =
-        product.factors.iter().map(|factor| factor.part).chain(product.starts.iter().map(|start| start.index));
-    let reads = operands.map(|part| part.value).chain(of_epilogue).collect();
-    let work = Work::Runtime(Box::new(move |placement, kernels| {
-        let Product { batch, rows, columns, depth, starts, factors: [lhs, rhs], sum_type, suits_winograd } =
-            product.clone();
+impl Gemm {
+    fn into_step(self, name: Arc<str>, writes: Vec<Write>) -> Step<Work> {
+        let Product { factors, starts, .. } = &self.product;
+        let of_epilogue =
+            self.epilogue.iter().flat_map(|launch| &launch.reads).filter(|part| part.value != self.output);
+        let operands = factors.iter().map(|factor| &factor.part).chain(starts.iter().map(|start| &start.index));
+        let reads = operands.chain(of_epilogue).map(|part| part.value).collect();
+        Step::operation(name, Work::Gemm(Box::new(self)), reads, writes, false)
+    }
+
+    pub(crate) fn thunk(&self, placement: &Placement, kernels: &mut Kernels) -> Contraction {
+        let Product { batch, rows, columns, depth, starts, padding, factors: [lhs, rhs], sum_type, suits_winograd } =
+            self.product.clone();
         let starts = starts.iter().map(|start| StartIndex {
             axis: start.axis,
             index: start.index.slice(placement),
             index_type: start.index_type,
         });
-        ThunkKind::Op(CpuOp::Contraction(Box::new(Contraction {
+        Contraction {
             batch,
             rows,
             columns,
             depth,
             starts: starts.collect(),
+            padding,
             lhs: lhs.part.slice(placement),
             lhs_type: lhs.element_type,
             rhs: rhs.part.slice(placement),
             rhs_type: rhs.element_type,
-            output: slice_of(placement, output),
+            output: slice_of(placement, self.output),
             output_type: sum_type,
             portable: kernels.is_portable(),
             allows_winograd: suits_winograd && !kernels.is_portable(),
-            epilogue: epilogue.as_ref().map(|launch| kernels.call(launch, placement)),
-        })))
-    }));
-    Step::operation(name, work, reads, writes, false)
+            epilogue: self.epilogue.as_ref().map(|launch| kernels.call(launch, placement)),
+        }
+    }
 }

@@ -8,12 +8,13 @@ use std::collections::hash_map::Entry;
 
 use backend::Capabilities;
 use backend::lower::{Backend, Site, Template, fusion_writes};
-use buffer_plan::Placement;
+use buffer_plan::{Placement, Write};
 use cpu_runtime::program::ThunkKind;
 use hlo_ir::{Computation, ComputationId, FusionKind, InstrId, Instruction, Module, Op};
 use kernel_ir::formula::{self, Layout};
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::gemm::Gemm;
 use crate::CompileError;
 use crate::kernel::Calling;
 use crate::kernels::{FormulaId, Kernels};
@@ -24,6 +25,7 @@ pub(crate) type MakeThunk = dyn Fn(&Placement, &mut Kernels) -> ThunkKind;
 
 pub(crate) enum Work {
     Kernels(Vec<Launch>),
+    Gemm(Box<Gemm>),
     Runtime(Box<MakeThunk>),
 }
 
@@ -32,7 +34,7 @@ pub(crate) struct Lowerer {
     capabilities: Capabilities,
     /// A fusion in a computation that is inlined many times is turned into formulas once.
     templates: FxHashMap<ComputationId, Vec<Template<FormulaId>>>,
-    /// The GEMMs that will be emitted with an epilogue, keyed by the fusion that is to be the epilogue.
+    /// The GEMMs that will be emitted with an epilogue, keyed by the fusion that is the epilogue.
     waiting_gemms: FxHashMap<(ComputationId, InstrId), gemm::PendingGemm>,
 }
 
@@ -52,6 +54,10 @@ impl Backend for Lowerer {
             Op::Fusion { kind: FusionKind::Custom, calls } => self.gemm(site, calls),
             Op::Fusion { calls, .. } => self.fusion(site, calls),
             Op::Sort { dimension, comparator, .. } => self.sort(site, dimension, comparator),
+            Op::CustomCall(ref call) if call.target == backend::UNINITIALIZED => {
+                site.push(Work::Kernels(Vec::new()), Vec::new(), vec![Write::new(site.results[0], None)]);
+                Ok(())
+            }
             _ => library::lower(site),
         }
     }
@@ -71,7 +77,8 @@ impl Lowerer {
         let templates = match self.templates.entry(calls) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let template = |bound| Template::new(bound, |formula| self.kernels.intern(formula, Calling::Items));
+                let calling = site.parallel_trips.map_or(Calling::Items, |trips| Calling::InParallelLoop { trips });
+                let template = |bound| Template::new(bound, |formula| self.kernels.intern(formula, calling));
                 new.insert(formula::of_fusion(site.module, fused, Layout::Free)?.into_iter().map(template).collect())
             }
         };

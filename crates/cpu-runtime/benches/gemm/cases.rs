@@ -119,6 +119,7 @@ impl Case {
             output: slice(Allocation::Result(0), &output),
             output_type,
             portable: false,
+            padding: Vec::new(),
             allows_winograd: false,
             epilogue: None,
         })));

@@ -29,3 +29,10 @@ pub(super) struct Kernels {
     /// Only the kernels for `f32` have these.
     pub(super) transforms: Option<Transforms>,
 }
+
+impl Kernels {
+    /// The kernels for an operand of this type, if the output's type holds its values.
+    pub(super) fn reader(&self, element_type: ElementType) -> Option<OperandKernels> {
+        self.readers.iter().find(|readers| readers.0 == element_type).map(|readers| readers.1)
+    }
+}

@@ -17,14 +17,14 @@ pub(super) struct Run {
     pub(super) count: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Loop {
     size: usize,
     stride: usize,
 }
 
 /// The axes of one index as nested loops. Two neighbouring loops are merged if the outer one continues the inner one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct LoopNest {
     inner: Loop,
     /// The other loops, from the innermost to the outermost.

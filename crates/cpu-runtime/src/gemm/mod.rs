@@ -5,7 +5,8 @@
 //! arbitrary strides ([`loop_nest`]), which is how a convolution reads its windows without copying them.
 //!
 //! A product with a single row or column goes to [`matrix_vector`], and a large convolution with a 3 by 3 window may go
-//! to [`winograd`]. Any other product is divided up as follows, from the largest part to the smallest.
+//! to [`winograd`]. Any other product is divided up as follows, from the largest part to the smallest. Generated code may
+//! instead do its own dividing, and call the [`primitives`].
 //!
 //! | Part | What it is | File |
 //! |---|---|---|
@@ -21,9 +22,9 @@
 //!
 //! | Layer | Files |
 //! |---|---|
-//! | One thread's loops | [`tiled`], [`vector_tasks`], [`winograd`] |
-//! | One execution's state | [`job`], [`epilogue`], [`panels`], [`rows`], [`prefetch_queue`], [`start_index`] |
-//! | Choices made at load time | [`plan`], [`tiling`] |
+//! | One thread's loops | [`tiled`], [`vector_tasks`], [`winograd`], [`primitives`] |
+//! | One execution's state | [`job`], [`epilogue`], [`panels`], [`rows`], [`prefetch_queue`], [`start_index`], [`panel_product`] |
+//! | Choices made at load time | [`plan`], [`tiling`], [`borders`], [`winograd_weights`] |
 //! | The kernels of each instruction set | [`simd`], [`words`], [`kernels`] |
 //! | Kernels for any vector | [`tile`], [`pack`], [`matrix_vector`], [`transforms`] |
 //! | Foundations | [`vector`], [`loop_nest`] |
@@ -54,15 +55,18 @@
 //! Segments and blocks fix the order of additions, and [`plan`] derives both from sizes, strides and types. Tasks,
 //! panels and tiles only divide the output, so neither the number of threads nor the instruction set changes a result.
 
+mod borders;
 mod epilogue;
 mod job;
 mod kernels;
 mod loop_nest;
 mod matrix_vector;
 mod pack;
+mod panel_product;
 mod panels;
 mod plan;
 mod prefetch_queue;
+mod primitives;
 mod rows;
 mod simd;
 mod start_index;
@@ -75,19 +79,24 @@ mod transforms;
 mod vector;
 mod vector_tasks;
 mod winograd;
+mod winograd_weights;
 mod words;
 
 use std::ops::Range;
 
-use runtime_core::{Access, Invalid, Place, require_disjoint};
+use bytes::Bytes;
+use runtime_core::{Access, Allocation, Invalid, Place, Slice, require_disjoint};
 
 use self::epilogue::Epilogue;
 use self::job::Job;
 use self::plan::{GemmPlan, Method};
+pub(crate) use self::primitives::{multiply_v1, pack_v1};
 pub(crate) use self::simd::InstructionSet;
 use self::start_index::BoundStartIndex;
 use self::tiling::Tiling;
 use self::winograd::Winograd;
+pub(crate) use self::winograd_weights::KeptWeights;
+use crate::CpuDevice;
 use crate::addresses::{Addresses, Binder, Pointer};
 use crate::ops::Routine;
 use crate::program::Contraction;
@@ -147,6 +156,15 @@ impl ContractionRoutine {
             plan,
         })
     }
+
+    /// If the product transforms its right operand, and that is among `constants`, transforms it now and only once.
+    pub(crate) fn keep_weights(&mut self, contraction: &Contraction, constants: &[Bytes], device: &CpuDevice) {
+        let Slice { allocation, offset_bytes, .. } = contraction.rhs;
+        if let (Some(winograd), Allocation::Constant(number)) = (&mut self.winograd, allocation) {
+            // SAFETY: `new` checked that this slice of the constant holds the right operand.
+            unsafe { winograd.keep_weights(constants[number].slice(offset_bytes..), device) };
+        }
+    }
 }
 
 impl Routine for ContractionRoutine {
@@ -165,13 +183,15 @@ impl Routine for ContractionRoutine {
 
     unsafe fn run(&self, addresses: Addresses<'_>, team: &mut Team<'_>) {
         let (mut lhs, mut rhs) = (addresses.get(self.lhs), addresses.get(self.rhs));
+        if let Some(borders) = &self.plan.borders {
+            lhs = Pointer(lhs.0.wrapping_sub(borders.before * self.plan.lhs.element_bytes));
+        }
         if let Some(winograd) = &self.winograd {
-            let (input, weights, columns) =
-                if self.plan.is_transposed { (rhs, lhs, self.plan.rows) } else { (lhs, rhs, self.plan.columns) };
-            let finish = |rows: Range<usize>| {
+            let (input, weights) = if self.plan.is_transposed { (rhs, lhs) } else { (lhs, rhs) };
+            let finish = |rows: Range<usize>, columns: &Range<usize>| {
                 if let Some(epilogue) = &self.epilogue {
-                    // SAFETY: these rows are complete, and only this thread has them.
-                    unsafe { addresses.call(epilogue.kernel, [rows.start, rows.end], [0, columns]) };
+                    // SAFETY: this part of the output is complete, and only this thread has it.
+                    unsafe { addresses.call(epilogue.kernel, [rows.start, rows.end], [columns.start, columns.end]) };
                 }
             };
             // SAFETY: `new` checked the axes against the slices, and the caller vouches for the scratch.

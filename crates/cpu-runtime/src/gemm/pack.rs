@@ -35,7 +35,7 @@ pub(super) unsafe fn pack<V: Vector + Load<E>, E: Pod>(pack: &Pack<'_>) {
         let mut remaining: usize = pack.lanes.runs.iter().map(|run| run.count).sum();
         for run in pack.lanes.runs {
             for index in 0..run.count {
-                sources[count] = pack.source.add(run.offset + index * pack.lanes.step).cast();
+                sources[count] = pack.source.wrapping_add(run.offset + index * pack.lanes.step).cast();
                 (count, remaining) = (count + 1, remaining - 1);
                 // In a last, partial vector, the spare entries of `sources` still point to earlier lanes. Reading them
                 // again is harmless.
@@ -115,11 +115,11 @@ unsafe fn transpose<V: Vector + Load<E>, E: Pod>(
                 let mut square = [V::zero(); MAX_LANES];
                 if count == V::LANES {
                     for lane in 0..V::LANES {
-                        square[lane] = <V as Load<E>>::load(sources[lane].byte_add(offset));
+                        square[lane] = <V as Load<E>>::load(sources[lane].wrapping_byte_add(offset));
                     }
                 } else {
                     for lane in 0..V::LANES {
-                        square[lane] = <V as Load<E>>::load_first(sources[lane].byte_add(offset), count);
+                        square[lane] = <V as Load<E>>::load_first(sources[lane].wrapping_byte_add(offset), count);
                     }
                 }
                 V::transpose(&mut square);
@@ -150,7 +150,7 @@ unsafe fn gather<V: Vector + Load<E>, E: Pod>(
             // SAFETY: the caller of `pack` vouches for the instruction set and the bounds.
             unsafe {
                 for lane in 0..V::LANES {
-                    elements[lane] = *sources[lane].byte_add(run.offset + line * lines.step);
+                    elements[lane] = *sources[lane].wrapping_byte_add(run.offset + line * lines.step);
                 }
                 <V as Load<E>>::load(elements.as_ptr()).store(target.cast());
             }

@@ -47,6 +47,18 @@ pub(super) struct Block {
     pub(super) columns: Range<usize>,
 }
 
+/// Neighbouring panels of one width, which one call of the microkernel multiplies. The other fields than the first are
+/// as in a [`TileRow`](super::tile::TileRow).
+pub(super) struct PanelRun {
+    pub(super) column: usize,
+    pub(super) panels: usize,
+    pub(super) vectors: usize,
+    pub(super) last_lanes: usize,
+    pub(super) rhs: *const u8,
+    pub(super) rhs_step: usize,
+    pub(super) panel_stride: usize,
+}
+
 /// A buffer for one packed block: panel after panel, each with a line of columns for every position of the depth.
 struct PackedBlock {
     start: *mut u8,
@@ -235,16 +247,24 @@ impl<'a> Panels<'a> {
         self.current.min_exponent
     }
 
-    /// Locates the current block's panel that begins at `column`. Returns its address, the distance between its lines,
-    /// and the distance to the next panel.
-    #[inline]
-    pub(super) fn panel(&self, block: &Block, column: usize) -> (*const u8, usize, usize) {
-        let corner = [column, block.depth.start];
-        if column < self.first_packed_column {
-            (self.source(block, corner), self.plan.rhs.depth.step(), self.source_panel_stride)
-        } else {
-            (self.target(self.current.start, block, corner), self.line_bytes(), self.panel_bytes())
+    /// Locates the panels of the current block: first all the whole ones, and then any partial one.
+    pub(super) fn runs(&self, block: &Block) -> SmallVec<[PanelRun; 2]> {
+        let (panel_columns, lanes) = (self.tiling.panel_columns, self.plan.kernels.lanes);
+        let (mut runs, mut column) = (SmallVec::new(), block.columns.start);
+        while column < block.columns.end {
+            let (rest, corner) = (block.columns.end - column, [column, block.depth.start]);
+            let (width, panels) = (panel_columns.min(rest), (rest >> panel_columns.trailing_zeros()).max(1));
+            let vectors = (width + lanes - 1) >> lanes.trailing_zeros();
+            let (rhs, rhs_step, panel_stride) = if column < self.first_packed_column {
+                (self.source(block, corner), self.plan.rhs.depth.step(), self.source_panel_stride)
+            } else {
+                (self.target(self.current.start, block, corner).cast_const(), self.line_bytes(), self.panel_bytes())
+            };
+            let last_lanes = width - (vectors - 1) * lanes;
+            runs.push(PanelRun { column, panels, vectors, last_lanes, rhs, rhs_step, panel_stride });
+            column += panels * width;
         }
+        runs
     }
 
     /// Plans the part of the next block that one row of tiles fetches, where each tile takes `steps` steps.

@@ -12,6 +12,7 @@ use std::{mem, slice};
 use hlo_ir::ElementType;
 use runtime_core::{Invalid, checked_product, invalid, require};
 
+use super::borders::Borders;
 use super::kernels::{Kernels, OperandKernels};
 use super::loop_nest::LoopNest;
 use super::simd::InstructionSet;
@@ -76,8 +77,8 @@ impl Operand {
         element_type: ElementType,
         kernels: &Kernels,
     ) -> Result<Self, Invalid> {
-        let readers = kernels.readers.iter().find(|readers| readers.0 == element_type);
-        let readers = readers.ok_or_else(|| invalid!("an operand of {element_type} does not suit its output"))?.1;
+        let readers = kernels.reader(element_type);
+        let readers = readers.ok_or_else(|| invalid!("an operand of {element_type} does not suit its output"))?;
         let mut extent = 1usize;
         for axis in batch.iter().chain(outer).chain(depth).chain(starts) {
             extent = extent.saturating_add(checked_product([axis.size - 1, stride(axis)])?);
@@ -108,6 +109,16 @@ impl Operand {
     }
 }
 
+/// Cuts `depth` into blocks of nearly equal depth, at most `max_block_depth`, and returns the depth of a whole one.
+fn cut_depth(depth: usize, max_block_depth: usize) -> usize {
+    depth.div_ceil(depth.div_ceil(max_block_depth)).next_multiple_of(DEPTH_UNIT)
+}
+
+/// The depth of a block of tiles, in a segment of this depth.
+pub(super) fn block_depth(depth: usize) -> usize {
+    cut_depth(depth, MAX_BLOCK_DEPTH)
+}
+
 /// Whether to compute `A * B` as the transpose of `Bᵀ * Aᵀ`.
 ///
 /// The microkernel treats its operands differently: vectors run along the columns, and only the right operand must be
@@ -133,6 +144,8 @@ pub(super) struct GemmPlan {
     pub(super) is_interleaved: bool,
     pub(super) lhs: Operand,
     pub(super) rhs: Operand,
+    /// Present if the left operand is padded. Its offsets then count from the corner of the padding.
+    pub(super) borders: Option<Borders>,
     /// The size of one element of the output.
     pub(super) element_bytes: usize,
     pub(super) batches: usize,
@@ -166,13 +179,18 @@ impl GemmPlan {
         let (batches, mut rows, mut columns, depth) = sizes;
         checked_product([batches, rows, columns])?;
 
-        let is_transposed = rows > 1 && (columns == 1 || transposing_pays(&lhs, &rhs, [rows, columns, depth]));
+        // Only the tiles' left operand can be padded.
+        let borders = Borders::new(contraction, lhs.extent)?;
+        lhs.extent = borders.as_ref().map_or(lhs.extent, |borders| borders.extent);
+        let is_transposed =
+            borders.is_none() && rows > 1 && (columns == 1 || transposing_pays(&lhs, &rhs, [rows, columns, depth]));
         if is_transposed {
             mem::swap(&mut lhs, &mut rhs);
             mem::swap(&mut rows, &mut columns);
         }
         let is_in_panels = rhs.stored_panel_columns().is_some();
-        let is_plain_vector = rows == 1 && lhs.depth.is_one_run() && (rhs.is_matrix() || is_in_panels);
+        let is_plain_vector =
+            borders.is_none() && rows == 1 && lhs.depth.is_one_run() && (rhs.is_matrix() || is_in_panels);
         let method = if is_plain_vector && rhs.is_contiguous(&rhs.depth) && depth >= MIN_DOT_DEPTH {
             Method::DotColumns
         } else if is_plain_vector && rhs.is_contiguous(&rhs.outer) {
@@ -201,7 +219,7 @@ impl GemmPlan {
             _ => 1,
         };
         let segment_depth = depth.div_ceil(1 << wanted.max(1).ilog2()).next_multiple_of(DEPTH_UNIT);
-        let block_depth = segment_depth.div_ceil(segment_depth.div_ceil(max_block_depth)).next_multiple_of(DEPTH_UNIT);
+        let block_depth = cut_depth(segment_depth, max_block_depth);
         Ok(Self {
             kernels,
             method,
@@ -209,6 +227,7 @@ impl GemmPlan {
             is_interleaved,
             lhs,
             rhs,
+            borders,
             element_bytes: output_type.size_bytes(),
             batches,
             rows,

@@ -10,7 +10,7 @@ use super::loop_nest::{Run, Runs};
 use super::pack::Pack;
 use super::plan::GemmPlan;
 use super::prefetch_queue::PrefetchQueue;
-use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, STRIP_BYTES};
+use super::tile::{CACHE_LINE_BYTES, MAX_TILE_ROWS, RowTiles, STRIP_BYTES};
 use super::tiling::LhsPacking;
 use super::words::{Join, MinExponent, WordKernels};
 use crate::scratch::{carve, carved_bytes};
@@ -19,31 +19,6 @@ use crate::scratch::{carve, carved_bytes};
 pub(super) const GROUP_TILES: usize = 8;
 const GROUP_ROWS: usize = GROUP_TILES * MAX_TILE_ROWS;
 
-/// A task's rows, split into tiles of nearly equal height: 13 rows become 5, 4 and 4 rather than 6, 6 and 1. A very
-/// short tile has too few independent sums to keep the multipliers busy.
-#[derive(Clone, Copy)]
-pub(super) struct RowTiles {
-    pub(super) count: usize,
-    first_row: usize,
-    /// The height of a short tile. The first `long_tiles` tiles have one row more.
-    short_rows: usize,
-    long_tiles: usize,
-}
-
-impl RowTiles {
-    pub(super) fn new(rows: &Range<usize>) -> Self {
-        let count = rows.len().div_ceil(MAX_TILE_ROWS);
-        Self { count, first_row: rows.start, short_rows: rows.len() / count, long_tiles: rows.len() % count }
-    }
-
-    /// The rows of `tiles` tiles, beginning with tile `first`. Tiles past the last have no rows.
-    #[inline]
-    pub(super) fn rows(self, first: usize, tiles: usize) -> Range<usize> {
-        let start = |tile: usize| self.first_row + tile.min(self.count) * self.short_rows + tile.min(self.long_tiles);
-        start(first)..start(first + tiles)
-    }
-}
-
 pub(super) struct Rows<'a> {
     plan: &'a GemmPlan,
     packing: LhsPacking,
@@ -51,6 +26,10 @@ pub(super) struct Rows<'a> {
     runs: &'a mut [Run],
     /// The address of each row of the current group, in the operand or in the packed copy.
     pub(super) starts: [*const u8; GROUP_ROWS],
+    /// Room for the [gathered](super::borders) windows of one tile.
+    gathered: *mut u8,
+    /// Rows whose windows are known to be interior.
+    interior: Range<usize>,
 }
 
 impl<'a> Rows<'a> {
@@ -63,31 +42,101 @@ impl<'a> Rows<'a> {
         if packing == LhsPacking::InPlace { 0 } else { GROUP_ROWS * Self::packed_row_bytes(plan) }
     }
 
+    fn gathered_bytes(plan: &GemmPlan) -> usize {
+        plan.borders.as_ref().map_or(0, |_| MAX_TILE_ROWS * Self::packed_row_bytes(plan))
+    }
+
     pub(super) fn scratch_bytes(plan: &GemmPlan, packing: LhsPacking) -> usize {
-        Self::packed_bytes(plan, packing) + carved_bytes(GROUP_ROWS, size_of::<Run>())
+        Self::packed_bytes(plan, packing) + Self::gathered_bytes(plan) + carved_bytes(GROUP_ROWS, size_of::<Run>())
     }
 
     pub(super) fn new(plan: &'a GemmPlan, packing: LhsPacking, scratch: &mut &'a mut [u8]) -> Self {
         let packed = carve::<u8>(scratch, Self::packed_bytes(plan, packing)).as_mut_ptr();
-        Self { plan, packing, packed, runs: carve(scratch, GROUP_ROWS), starts: [ptr::null(); GROUP_ROWS] }
+        let gathered = carve::<u8>(scratch, Self::gathered_bytes(plan)).as_mut_ptr();
+        let (runs, starts) = (carve(scratch, GROUP_ROWS), [ptr::null(); GROUP_ROWS]);
+        Self { plan, packing, packed, runs, starts, gathered, interior: 0..0 }
     }
 
-    /// Makes `rows` the current group, and packs them if the tiling says so.
+    /// The end of the leading `rows` that can be read in place.
+    #[inline]
+    fn interior_end(&mut self, rows: &Range<usize>) -> usize {
+        let Some(borders) = &self.plan.borders else { return rows.end };
+        if rows.start < self.interior.start || rows.end > self.interior.end {
+            self.interior = rows.start..borders.interior_end(rows.start);
+        }
+        self.interior.end.min(rows.end)
+    }
+
+    /// If the current group is read in place, and a window of the tile `rows` overhangs a border, gathers the tile's
+    /// windows and returns their addresses. The group begins with the row `first`.
+    ///
+    /// # Safety
+    /// The tile is part of the current group, and `depth` is a block.
+    #[inline]
+    pub(super) unsafe fn gather_tile(
+        &mut self,
+        first: usize,
+        rows: &Range<usize>,
+        depth: &Range<usize>,
+    ) -> Option<[*const u8; MAX_TILE_ROWS]> {
+        let borders = self.plan.borders.as_ref()?;
+        if self.packing != LhsPacking::InPlace || self.interior_end(rows) == rows.end {
+            return None;
+        }
+        let targets: [_; MAX_TILE_ROWS] =
+            std::array::from_fn(|row| self.gathered.wrapping_add(row * Self::packed_row_bytes(self.plan)));
+        for (row, target) in rows.clone().zip(targets) {
+            // SAFETY: the group's addresses are those of its windows, and each target has room for a block.
+            unsafe { borders.gather(row, self.starts[row - first], depth, target) };
+        }
+        Some(targets.map(<*mut u8>::cast_const))
+    }
+
+    /// Packs `rows` over the positions `depth`, which lie at `depth_runs`.
+    ///
+    /// # Safety
+    /// As for [`Self::prepare_group`].
+    unsafe fn pack(&mut self, source: *const u8, rows: &Range<usize>, depth: &Range<usize>, depth_runs: Runs<'_>) {
+        let (lhs, target_stride, mut row) = (&self.plan.lhs, Self::packed_row_bytes(self.plan), rows.start);
+        let (whole_window, one_row) = ([Run { offset: 0, count: depth.len() }], [Run { offset: 0, count: 1 }]);
+        while row < rows.end {
+            let (end, target) =
+                (self.interior_end(&(row..rows.end)), self.packed.wrapping_add((row - rows.start) * target_stride));
+            // SAFETY: the caller vouches for the bounds, and the scratch has room for a group and for a window.
+            unsafe {
+                let (source, lanes, lines) = match &self.plan.borders {
+                    Some(borders) if end == row => {
+                        borders.gather(row, source.wrapping_add(lhs.outer.offset(row)), depth, self.gathered);
+                        let lanes = Runs { runs: &whole_window, step: lhs.element_bytes };
+                        (self.gathered.cast_const(), lanes, Runs { runs: &one_row, step: target_stride })
+                    }
+                    _ => (source, depth_runs, lhs.outer.runs(row..end, self.runs)),
+                };
+                (lhs.readers.pack)(&Pack { source, lanes, lines, target, target_stride, may_pad: true });
+            }
+            row = end.max(row + 1);
+        }
+    }
+
+    /// Makes `rows` the current group, and packs them if the tiling says so. `depth_runs` are the offsets of `depth`.
     ///
     /// # Safety
     /// There are no more `rows` than a group has, `depth` is no longer than a block, and both are in bounds.
-    pub(super) unsafe fn prepare_group(&mut self, mut source: *const u8, rows: Range<usize>, depth: Runs<'_>) {
-        let lhs = &self.plan.lhs;
+    pub(super) unsafe fn prepare_group(
+        &mut self,
+        source: *const u8,
+        rows: Range<usize>,
+        depth: &Range<usize>,
+        depth_runs: Runs<'_>,
+    ) {
         let whole_group = [Run { offset: 0, count: rows.len() }];
-        let mut rows = lhs.outer.runs(rows, self.runs);
-        if self.packing != LhsPacking::InPlace {
-            let (target, target_stride) = (self.packed, Self::packed_row_bytes(self.plan));
-            // SAFETY: the caller vouches for the bounds.
-            unsafe {
-                (lhs.readers.pack)(&Pack { source, lanes: depth, lines: rows, target, target_stride, may_pad: true })
-            };
-            (source, rows) = (target, Runs { runs: &whole_group, step: target_stride });
-        }
+        let (source, rows) = if self.packing == LhsPacking::InPlace {
+            (source, self.plan.lhs.outer.runs(rows, self.runs))
+        } else {
+            // SAFETY: the caller's promises are the same.
+            unsafe { self.pack(source, &rows, depth, depth_runs) };
+            (self.packed.cast_const(), Runs { runs: &whole_group, step: Self::packed_row_bytes(self.plan) })
+        };
         let mut starts = &mut self.starts[..];
         for run in rows.runs {
             let these;

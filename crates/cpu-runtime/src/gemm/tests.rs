@@ -9,7 +9,7 @@ use rayon::ThreadPool;
 
 use super::*;
 use crate::CpuDevice;
-use crate::program::{Allocation, Axis, EPILOGUE_COLUMN_MULTIPLE, KernelCall, KernelFn, Slice};
+use crate::program::{Allocation, Axis, EPILOGUE_COLUMN_MULTIPLE, KernelCall, KernelFn, Padding, Slice};
 use crate::team::tests::{pool, with_team};
 
 /// The sizes of the batch, row, column and depth axes.
@@ -23,6 +23,7 @@ struct Problem {
     types: [ElementType; 3],
     /// As stored, and as `f64`.
     operands: [(Vec<u8>, Vec<f64>); 2],
+    padding: Vec<Padding>,
     allows_winograd: bool,
 }
 
@@ -119,7 +120,7 @@ impl Problem {
             sizes[kind].iter().enumerate().map(axis).collect()
         });
         let operands = [random.array(types[0], lhs_extent), random.array(types[1], rhs_extent)];
-        Self { axes, types, operands, allows_winograd: false }
+        Self { axes, types, operands, padding: Vec::new(), allows_winograd: false }
     }
 
     /// Each element, with the sum of the magnitudes of its terms.
@@ -162,6 +163,7 @@ impl Problem {
             output,
             output_type,
             portable,
+            padding: self.padding.clone(),
             allows_winograd: self.allows_winograd,
             epilogue,
         };
@@ -265,7 +267,7 @@ fn transposed_left_operands_are_packed_in_groups() {
             let axis = |size, lhs_stride, rhs_stride| vec![Axis { size, lhs_stride, rhs_stride }];
             let axes = [vec![], axis(rows, 1, 0), axis(columns, 0, 1), axis(depth, rows, columns)];
             let operands = [random.array(types[0], rows * depth), random.array(types[1], columns * depth)];
-            Problem { axes, types, operands, allows_winograd: false }.check(WORST_CASE);
+            Problem { axes, types, operands, padding: Vec::new(), allows_winograd: false }.check(WORST_CASE);
         }
     }
 }
@@ -336,7 +338,7 @@ fn winograd_covers_ragged_images_and_any_layout_of_the_weights() {
         let (mut random, types) = (Random(seed as u64), [F32, [F32, BF16][seed / 2], F32]);
         let operands = [random.array(F32, images * image), random.array(types[1], 9 * inputs * outputs)];
         let axes = [vec![], rows, vec![columns], depth];
-        Problem { axes, types, operands, allows_winograd: true }.check(30.0);
+        Problem { axes, types, operands, padding: Vec::new(), allows_winograd: true }.check(30.0);
     }
 }
 
@@ -351,7 +353,7 @@ fn operands_that_are_stored_in_panels_match_the_reference() {
         let axes = [vec![], vec![axis(rows, depth, 0)], columns, vec![axis(depth, 1, width)]];
         let mut random = Random(seed as u64);
         let operands = [random.array(types[0], rows * depth), random.array(types[1], panels * width * depth)];
-        Problem { axes, types, operands, allows_winograd: false }.check(WORST_CASE);
+        Problem { axes, types, operands, padding: Vec::new(), allows_winograd: false }.check(WORST_CASE);
     }
 }
 
@@ -363,6 +365,57 @@ fn interleaved_heads_match_the_reference() {
     for axes in [keys, values] {
         let mut random = Random(1);
         let operands = [random.array(F32, 1800), random.array(F32, 300 * 192)];
-        Problem { axes, types: [F32; 3], operands, allows_winograd: false }.check(WORST_CASE);
+        Problem { axes, types: [F32; 3], operands, padding: Vec::new(), allows_winograd: false }.check(WORST_CASE);
+    }
+}
+
+#[test]
+fn padding_gives_the_bits_of_a_padded_copy() {
+    let axis = |size, lhs_stride, rhs_stride| Axis { size, lhs_stride, rhs_stride };
+    let types = [[F32; 3], [F64; 3], [BF16, BF16, F32], [U8, S8, S32], [F32; 3]];
+    for seed in 0..20 {
+        let (mut random, types, allows_winograd) = (Random(seed as u64), types[seed % 5], seed % 5 == 4);
+        let ([height, width], [top, left]) =
+            ([13, 16].map(|least| least + random.below(4)), [0; 2].map(|_| random.below(3)));
+        let (inputs, stride) = if allows_winograd { (32, 1) } else { ([3, 50, 130][seed % 3], 1 + random.below(2)) };
+        // The features of every fourth image are not contiguous.
+        let (outputs, gap) = (48, if seed % 4 == 0 && !allows_winograd { 2 } else { 1 });
+        let (pixel, padded) = (gap * inputs, [height + 3, width + 3]);
+        let axes = |[height, width]: [usize; 2]| {
+            let [down, across] = padded.map(|size| (size - 3) / stride + 1);
+            let rows = vec![
+                axis(2, height * width * pixel, 0),
+                axis(down, stride * width * pixel, 0),
+                axis(across, stride * pixel, 0),
+            ];
+            let depth = vec![
+                axis(3, width * pixel, 3 * inputs * outputs),
+                axis(3, pixel, inputs * outputs),
+                axis(inputs, gap, outputs),
+            ];
+            [vec![], rows, vec![axis(outputs, 0, 1)], depth]
+        };
+        let operands =
+            [random.array(types[0], 2 * height * width * pixel), random.array(types[1], 9 * inputs * outputs)];
+        let line_bytes = width * pixel * types[0].size_bytes();
+        let mut copy = vec![0; 2 * padded[0] * padded[1] * pixel * types[0].size_bytes()];
+        for (line, bytes) in operands[0].0.chunks(line_bytes).enumerate() {
+            let first = (line / height * padded[0] + line % height + top) * padded[1] + left;
+            copy[first * line_bytes / width..][..line_bytes].copy_from_slice(bytes);
+        }
+        let padding =
+            [(0, top, height, width * pixel), (1, left, width, pixel)].map(|(side, before, size, unit)| Padding {
+                row_axis: 1 + side,
+                depth_axis: side,
+                before: before * unit,
+                last: (size - 1).min((padded[side] - 3) / stride * stride + 2 - before) * unit,
+            });
+        let of_copy = [(copy, Vec::new()), operands[1].clone()];
+        let copied = Problem { axes: axes(padded), types, operands: of_copy, padding: Vec::new(), allows_winograd };
+        let in_place =
+            Problem { axes: axes([height, width]), types, operands, padding: padding.into(), allows_winograd };
+        for (set, threads) in InstructionSet::available().zip([3, 1, 2]) {
+            assert!(in_place.run(set, false, &pool(threads)) == copied.run(set, false, &pool(1)), "seed {seed}");
+        }
     }
 }

@@ -7,10 +7,11 @@
 //! Multiplying keeps the load and store units only half busy, so the kernel uses them to prefetch and pack the operands
 //! of later tiles. Every few steps it prefetches one *strip*, four consecutive cache lines, and copies another.
 
+use std::ops::Range;
 use std::ptr;
 
 use super::loop_nest::Runs;
-use super::vector::{Vector, prefetch};
+use super::vector::{Vector, prefetch, prefetch_for_writing};
 
 pub(super) const MAX_TILE_ROWS: usize = 6;
 
@@ -25,6 +26,31 @@ pub(super) const STRIPS_AHEAD: usize = 6;
 
 /// Without unrolling, an eighth of the instructions count steps, which costs time when two threads share a core.
 const UNROLLED_STEPS: usize = 4;
+
+/// A task's rows, split into tiles of nearly equal height: 13 rows become 5, 4 and 4 rather than 6, 6 and 1. A very
+/// short tile has too few independent sums to keep the multipliers busy.
+#[derive(Clone, Copy)]
+pub(super) struct RowTiles {
+    pub(super) count: usize,
+    first_row: usize,
+    /// The height of a short tile. The first `long_tiles` tiles have one row more.
+    short_rows: usize,
+    long_tiles: usize,
+}
+
+impl RowTiles {
+    pub(super) fn new(rows: &Range<usize>) -> Self {
+        let count = rows.len().div_ceil(MAX_TILE_ROWS);
+        Self { count, first_row: rows.start, short_rows: rows.len() / count, long_tiles: rows.len() % count }
+    }
+
+    /// The rows of `tiles` tiles, beginning with tile `first`. Tiles past the last have no rows.
+    #[inline]
+    pub(super) fn rows(self, first: usize, tiles: usize) -> Range<usize> {
+        let start = |tile: usize| self.first_row + tile.min(self.count) * self.short_rows + tile.min(self.long_tiles);
+        start(first)..start(first + tiles)
+    }
+}
 
 /// Strips of the right operand that the microkernel copies into the next packed block. They come from the same columns,
 /// at consecutive positions of the depth.
@@ -84,7 +110,7 @@ pub(super) fn prefetch_interval(prefetches: usize, tiles: usize, steps: usize) -
 }
 
 #[inline(always)]
-fn prefetch_lines(address: usize, size_bytes: usize) {
+pub(super) fn prefetch_lines(address: usize, size_bytes: usize) {
     for line in 0..size_bytes.div_ceil(CACHE_LINE_BYTES) {
         prefetch(ptr::without_provenance(address + line * CACHE_LINE_BYTES));
     }
@@ -95,6 +121,91 @@ pub(super) fn prefetch_strip(address: usize) {
     prefetch_lines(address, STRIP_BYTES);
 }
 
+/// The sums of one tile, which stay in registers.
+struct Sums<V, const ROWS: usize, const VECTORS: usize>([[V; VECTORS]; ROWS]);
+
+/// The methods need the CPU to have the instruction set, and all that they touch to be in bounds.
+impl<V: Vector, const ROWS: usize, const VECTORS: usize> Sums<V, ROWS, VECTORS> {
+    /// Starts the tile at `output`, and prefetches that.
+    #[inline(always)]
+    unsafe fn new(tiles: &TileRow<'_>, rows: &[*const u8; ROWS], output: *mut u8) -> Self {
+        for start in (0..ROWS).map(|row| output.addr() + row * tiles.output_stride) {
+            (0..VECTORS * size_of::<V>()).step_by(CACHE_LINE_BYTES).for_each(|line| prefetch_for_writing(start + line));
+        }
+        // SAFETY: the caller vouches for the instruction set and the bounds.
+        unsafe {
+            let mut sums = [[V::zero(); VECTORS]; ROWS];
+            if V::HAS_ROW_OFFSETS {
+                for row in 0..ROWS {
+                    let after_row = rows[row].add(tiles.depth.runs[0].count * size_of::<V::Scalar>());
+                    sums[row] = [V::splat(*after_row.cast()); VECTORS];
+                }
+            }
+            Self(sums)
+        }
+    }
+
+    /// Adds the products of the line at `rhs` and the elements at `offset` in `rows`.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "the indices name registers")]
+    unsafe fn step(&mut self, rows: &[*const u8; ROWS], offset: usize, rhs: *const u8) {
+        // SAFETY: the caller vouches for the instruction set and the bounds.
+        unsafe {
+            let mut columns = [V::zero(); VECTORS];
+            for vector in 0..VECTORS {
+                columns[vector] = V::load(rhs.add(vector * size_of::<V>()).cast());
+            }
+            for row in 0..ROWS {
+                let factor = V::splat(*rows[row].add(offset).cast());
+                for vector in 0..VECTORS {
+                    self.0[row][vector] = columns[vector].mul_add(factor, self.0[row][vector]);
+                }
+            }
+        }
+    }
+
+    /// Takes `steps` steps, a multiple of [`UNROLLED_STEPS`], along contiguous rows and a whole panel.
+    #[inline(always)]
+    unsafe fn unrolled_steps(
+        &mut self,
+        rows: &[*const u8; ROWS],
+        offset: &mut usize,
+        rhs: &mut *const u8,
+        steps: usize,
+    ) {
+        let (scalar_bytes, line_bytes) = (size_of::<V::Scalar>(), VECTORS * size_of::<V>());
+        let end = *offset + steps * scalar_bytes;
+        while *offset != end {
+            for step in 0..UNROLLED_STEPS {
+                // SAFETY: the caller's promises are the same.
+                unsafe { self.step(rows, *offset + step * scalar_bytes, rhs.add(step * line_bytes)) };
+            }
+            *offset += UNROLLED_STEPS * scalar_bytes;
+            *rhs = rhs.wrapping_add(UNROLLED_STEPS * line_bytes);
+        }
+    }
+
+    /// Writes the tile. Its last vector is whole unless it has `last_lanes`.
+    #[inline(always)]
+    unsafe fn write(&self, mut output: *mut u8, stride: usize, last_lanes: Option<usize>, accumulate: bool) {
+        for row in 0..ROWS {
+            for vector in 0..VECTORS {
+                // SAFETY: the caller vouches for the instruction set and the bounds.
+                unsafe {
+                    let (to, sum) = (output.add(vector * size_of::<V>()).cast::<V::Scalar>(), self.0[row][vector]);
+                    match (last_lanes.filter(|_| vector + 1 == VECTORS), accumulate) {
+                        (None, true) => V::load(to).add(sum).store(to),
+                        (None, false) => sum.store(to),
+                        (Some(lanes), true) => V::load_first(to, lanes).add(sum).store_first(to, lanes),
+                        (Some(lanes), false) => sum.store_first(to, lanes),
+                    }
+                }
+            }
+            output = output.wrapping_add(stride);
+        }
+    }
+}
+
 /// Computes a row of tiles of `ROWS` rows and `VECTORS` vectors. A whole panel is `PANEL_VECTORS` vectors wide.
 ///
 /// # Safety
@@ -103,42 +214,36 @@ pub(super) fn prefetch_strip(address: usize) {
 pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize, const PANEL_VECTORS: usize>(
     tiles: &TileRow<'_>,
 ) {
-    let &TileRow { depth, rhs_step, mut prefetches, mut strips, .. } = tiles;
-    let rows: [*const u8; ROWS] = *tiles.lhs_rows.first_chunk().expect("the kernel was chosen by the number of rows");
+    let &TileRow { depth, rhs_step, output_stride, mut prefetches, mut strips, .. } = tiles;
+    let rows: &[*const u8; ROWS] =
+        &{ *tiles.lhs_rows.first_chunk().expect("the kernel was chosen by the number of rows") };
     let (scalar_bytes, line_bytes) = (size_of::<V::Scalar>(), PANEL_VECTORS * size_of::<V>());
+    let starts =
+        |tile: usize| (tiles.rhs.wrapping_add(tile * tiles.panel_stride), tiles.output.wrapping_add(tile * line_bytes));
     // Only the common tile sizes are unrolled, which keeps the code small. The middle run shows whether the runs are
     // long enough to unroll, since the block's boundaries may cut the first and the last short.
     let is_common = V::IS_UNROLLED && ROWS + 2 >= MAX_TILE_ROWS && VECTORS == PANEL_VECTORS;
     let is_dense = depth.step == scalar_bytes && rhs_step == line_bytes;
     let is_unrolled = is_common && is_dense && depth.runs[depth.runs.len() / 2].count >= 2 * UNROLLED_STEPS;
-    for tile in 0..tiles.tiles {
-        let mut rhs = tiles.rhs.wrapping_add(tile * tiles.panel_stride);
-        let mut output = tiles.output.wrapping_add(tile * line_bytes);
+    // A shallow tile would spend a tenth of its time on the tests and the spilled state of the general loop below.
+    if let (true, &[run]) = (is_unrolled && ROWS == MAX_TILE_ROWS, depth.runs)
+        && run.count.is_multiple_of(UNROLLED_STEPS)
+        && (prefetches.len(), strips.count, tiles.last_lanes, tiles.accumulate) == (0, 0, V::LANES, false)
+    {
+        for (mut rhs, output) in (0..tiles.tiles).map(starts) {
+            // SAFETY: the caller vouches for the instruction set and the bounds.
+            unsafe {
+                let mut sums = Sums::<V, ROWS, VECTORS>::new(tiles, rows, output);
+                sums.unrolled_steps(rows, &mut { run.offset }, &mut rhs, run.count);
+                sums.write(output, output_stride, None, false);
+            }
+        }
+        return;
+    }
+    for (mut rhs, output) in (0..tiles.tiles).map(starts) {
         // SAFETY: the caller vouches for the instruction set and the bounds.
         unsafe {
-            for row in 0..ROWS {
-                prefetch_lines(output.addr() + row * tiles.output_stride, VECTORS * size_of::<V>());
-            }
-            let mut sums = [[V::zero(); VECTORS]; ROWS];
-            if V::HAS_ROW_OFFSETS {
-                for row in 0..ROWS {
-                    sums[row] = [V::splat(*rows[row].add(depth.runs[0].count * scalar_bytes).cast()); VECTORS];
-                }
-            }
-            macro_rules! step {
-                ($offset:expr, $rhs:expr) => {
-                    let mut columns = [V::zero(); VECTORS];
-                    for vector in 0..VECTORS {
-                        columns[vector] = V::load($rhs.add(vector * size_of::<V>()).cast());
-                    }
-                    for row in 0..ROWS {
-                        let factor = V::splat(*rows[row].add($offset).cast());
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = columns[vector].mul_add(factor, sums[row][vector]);
-                        }
-                    }
-                };
-            }
+            let mut sums = Sums::<V, ROWS, VECTORS>::new(tiles, rows, output);
             let mut runs = depth.runs.iter();
             while (is_unrolled || !prefetches.is_empty() || strips.count > 0)
                 && let Some(run) = runs.next()
@@ -167,18 +272,11 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
                     }
                     remaining -= steps;
                     if is_unrolled {
-                        let end = offset + (steps - steps % UNROLLED_STEPS) * scalar_bytes;
-                        while offset != end {
-                            for step in 0..UNROLLED_STEPS {
-                                step!(offset + step * scalar_bytes, rhs.add(step * line_bytes));
-                            }
-                            offset += UNROLLED_STEPS * scalar_bytes;
-                            rhs = rhs.wrapping_add(UNROLLED_STEPS * line_bytes);
-                        }
+                        sums.unrolled_steps(rows, &mut offset, &mut rhs, steps - steps % UNROLLED_STEPS);
                         steps %= UNROLLED_STEPS;
                     }
                     for _ in 0..steps {
-                        step!(offset, rhs);
+                        sums.step(rows, offset, rhs);
                         (offset, rhs) = (offset + depth.step, rhs.wrapping_add(rhs_step));
                     }
                 }
@@ -188,36 +286,17 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
             for run in runs {
                 let (mut offset, mut steps) = (run.offset, run.count);
                 loop {
-                    step!(offset, rhs);
+                    sums.step(rows, offset, rhs);
                     (offset, rhs, steps) = (offset + depth.step, rhs.wrapping_add(rhs_step), steps - 1);
                     if steps == 0 {
                         break;
                     }
                 }
             }
-
-            let last_lanes = tiles.last_lanes;
-            macro_rules! write_sums {
-                ($last_is_whole:expr, $accumulate:expr) => {
-                    for row in 0..ROWS {
-                        for vector in 0..VECTORS {
-                            let (to, sum) =
-                                (output.add(vector * size_of::<V>()).cast::<V::Scalar>(), sums[row][vector]);
-                            match ($last_is_whole || vector + 1 < VECTORS, $accumulate) {
-                                (true, true) => V::load(to).add(sum).store(to),
-                                (true, false) => sum.store(to),
-                                (false, true) => V::load_first(to, last_lanes).add(sum).store_first(to, last_lanes),
-                                (false, false) => sum.store_first(to, last_lanes),
-                            }
-                        }
-                        output = output.wrapping_add(tiles.output_stride);
-                    }
-                };
-            }
-            match (last_lanes == V::LANES, tiles.accumulate) {
-                (true, true) => write_sums!(true, true),
-                (true, false) => write_sums!(true, false),
-                (false, accumulate) => write_sums!(false, accumulate),
+            match (tiles.last_lanes == V::LANES, tiles.accumulate) {
+                (true, true) => sums.write(output, output_stride, None, true),
+                (true, false) => sums.write(output, output_stride, None, false),
+                (false, accumulate) => sums.write(output, output_stride, Some(tiles.last_lanes), accumulate),
             }
         }
     }

@@ -16,14 +16,17 @@ use std::ops::Range;
 use super::job::{Job, Task};
 use super::loop_nest::{Run, Runs};
 use super::pack::Pack;
-use super::panels::{Block, Panels};
+use super::panels::{Block, PanelRun, Panels};
 use super::plan::GemmPlan;
 use super::prefetch_queue::PrefetchQueue;
-use super::rows::{GROUP_TILES, RowTiles, Rows};
-use super::tile::{StripCopies, TileRow, prefetch_interval};
+use super::rows::{GROUP_TILES, Rows};
+use super::tile::{RowTiles, StripCopies, TileRow, prefetch_interval};
 use super::tiling::{LhsPacking, Tiling};
 use crate::scratch::{carve, carved_bytes};
 use crate::team::{Tasks, part};
+
+/// The epilogue runs once this much of the output is waiting for it, so that it finds that in the first-level cache.
+const MAX_UNFINISHED_BYTES: usize = 12 << 10;
 
 /// The scratch memory and packing state that one thread keeps from task to task.
 struct Worker<'a> {
@@ -126,7 +129,7 @@ impl Worker<'_> {
     /// Both blocks are in bounds, and no other thread runs this task.
     unsafe fn multiply_block(&mut self, task: &Task, block: &Block, next_block: Option<Block>) {
         let (plan, tiling) = (self.job.plan, self.tiling);
-        let (element_bytes, lanes, steps) = (plan.element_bytes, plan.kernels.lanes, tiling.steps(block.depth.len()));
+        let (element_bytes, steps) = (plan.element_bytes, tiling.steps(block.depth.len()));
         let (output, output_stride) = if plan.stages_output() {
             (self.staged_output, tiling.block_columns * element_bytes)
         } else {
@@ -135,6 +138,7 @@ impl Worker<'_> {
         };
         let (tiles, mut finished) = (RowTiles::new(&task.rows), task.rows.start);
         self.panels.begin(block, next_block, tiles.count);
+        let panel_runs = self.panels.runs(block);
 
         let lhs_depth = plan.lhs.depth.runs(block.depth.clone(), self.depth_runs);
         let packed_depth = Runs { runs: &[Run { offset: 0, count: steps }], step: element_bytes };
@@ -146,7 +150,7 @@ impl Worker<'_> {
             let group = tiles.rows(first_tile, GROUP_TILES);
             // SAFETY: the rows and the depth are the task's.
             let kernels = unsafe {
-                self.rows.prepare_group(task.lhs, group.clone(), lhs_depth);
+                self.rows.prepare_group(task.lhs, group.clone(), &block.depth, lhs_depth);
                 tiling.words.map_or(plan.kernels, |words| {
                     words
                         .for_operands(self.rows.join(words, group.len(), block.depth.len()), self.panels.min_exponent())
@@ -160,19 +164,19 @@ impl Worker<'_> {
                 if has_streams {
                     self.job.prefetch(task, block_to_prefetch(plan, task, tiles, tile), &mut self.prefetches);
                 }
+                // SAFETY: the tile is part of the group that was just prepared.
+                let gathered = unsafe { self.rows.gather_tile(group.start, &rows, &block.depth) };
+                let (lhs_rows, depth) = match &gathered {
+                    Some(windows) => (&windows[..], packed_depth),
+                    None => (&self.rows.starts[rows.start - group.start..], depth),
+                };
                 let mut strips = self.panels.plan_lookahead(steps, &mut self.prefetches);
                 let mut prefetches = self.prefetches.take();
-                // The first call of the microkernel covers all the whole panels, and a second covers a partial one.
-                let mut column = block.columns.start;
-                while column < block.columns.end {
-                    let width = tiling.panel_columns.min(block.columns.end - column);
-                    let panels = ((block.columns.end - column) >> tiling.panel_columns.trailing_zeros()).max(1);
-                    let vectors = (width + lanes - 1) >> lanes.trailing_zeros();
-                    let (rhs, rhs_step, panel_stride) = self.panels.panel(block, column);
+                for &PanelRun { column, panels, vectors, last_lanes, rhs, rhs_step, panel_stride } in &panel_runs {
                     // SAFETY: the tiles are part of the task, and their panels are packed or whole vectors in place.
                     unsafe {
                         kernels.tiles[rows.len() - 1][vectors - 1](&TileRow {
-                            lhs_rows: &self.rows.starts[rows.start - group.start..],
+                            lhs_rows,
                             depth,
                             tiles: panels,
                             rhs,
@@ -183,20 +187,21 @@ impl Worker<'_> {
                                     + (column - task.columns.start) * element_bytes,
                             ),
                             output_stride,
-                            last_lanes: width - (vectors - 1) * lanes,
+                            last_lanes,
                             accumulate: block.depth.start != task.depth.start,
                             prefetches,
                             strips,
                             prefetch_interval: prefetch_interval(strips.count.max(prefetches.len()), panels, steps),
                         });
                     }
-                    (strips, prefetches, column) = (StripCopies::NONE, &[], column + panels * width);
+                    (strips, prefetches) = (StripCopies::NONE, &[]);
                 }
                 self.panels.after_tiles();
-                // The epilogue runs now. By the end of the group, its prefetched data would have left the cache.
-                if has_streams && !plan.is_transposed {
+                // The epilogue runs now. By the end of the group, its data would have left the cache.
+                let fills_cache = (rows.end - finished) * task.columns.len() * element_bytes >= MAX_UNFINISHED_BYTES;
+                if is_last && (has_streams || fills_cache) && !plan.is_transposed {
                     // SAFETY: this was the last block of these rows.
-                    unsafe { self.job.finish(task, rows.clone()) };
+                    unsafe { self.job.finish(task, finished..rows.end) };
                     finished = rows.end;
                 }
             }

@@ -119,15 +119,20 @@ impl Tiling {
             LhsPacking::Transposed => lhs.is_contiguous(&lhs.outer),
             _ => lhs.is_contiguous(&lhs.depth) && lhs.depth.is_one_run(),
         };
-        let lhs_prefetch_columns = if !lhs_has_strips || lhs.extent * lhs.element_bytes < MIN_STREAMED_LHS_BYTES {
-            0
-        } else if lhs_packing == LhsPacking::InPlace {
-            // Only the first range of columns has to fetch the left operand from memory. The later ranges find it in
-            // cache, and prefetching for them costs up to 6%.
-            1
-        } else {
-            plan.columns
-        };
+        // The hardware prefetches an operand that is read in place from its start to its end.
+        let is_sequential = lhs_packing == LhsPacking::InPlace
+            && plan.depth <= plan.block_depth
+            && lhs.outer.step() == plan.depth * element_bytes;
+        let lhs_prefetch_columns =
+            if is_sequential || !lhs_has_strips || lhs.extent * lhs.element_bytes < MIN_STREAMED_LHS_BYTES {
+                0
+            } else if lhs_packing == LhsPacking::InPlace {
+                // Only the first range of columns has to fetch the left operand from memory. The later ranges find it in
+                // cache, and prefetching for them costs up to 6%.
+                1
+            } else {
+                plan.columns
+            };
 
         let is_addressable = rhs.is_matrix() && rhs.element_bytes == element_bytes && rhs.is_contiguous(&rhs.outer);
         let is_streamed = rhs.extent * rhs.element_bytes >= MIN_STREAMED_RHS_BYTES;

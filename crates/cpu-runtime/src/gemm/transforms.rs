@@ -5,6 +5,7 @@
 //! additions. These two are exact in binary and lie on both sides of 1, so their powers differ less than those of the
 //! usual 1 and 2, and less is lost to cancellation.
 
+use super::tile::CACHE_LINE_BYTES;
 use super::vector::Vector;
 
 const A: f32 = 0.625;
@@ -23,8 +24,31 @@ pub(super) struct Grid {
     pub(super) start: *mut u8,
     /// The distances in bytes between two rows and between two columns.
     pub(super) strides: [usize; 2],
-    /// The numbers of rows and columns that exist. Any others read as zero, and are not written.
-    pub(super) size: [usize; 2],
+    /// The rows and the columns that exist are those from `first` up to `end`. Any others read as zero, and are not
+    /// written.
+    pub(super) first: [usize; 2],
+    pub(super) end: [usize; 2],
+}
+
+pub(super) const WINDOW_SIDE: usize = 3;
+pub(super) const OUTPUT_SIDE: usize = 4;
+pub(super) const INPUT_SIDE: usize = 6;
+pub(super) const POINTS: usize = INPUT_SIDE * INPUT_SIDE;
+
+impl Grid {
+    /// The 36 points of one tile, or of one window of weights.
+    pub(super) fn points(start: *mut u8, stride: usize) -> Self {
+        Self { start, strides: [INPUT_SIDE * stride, stride], first: [0; 2], end: [INPUT_SIDE; 2] }
+    }
+
+    fn is_whole(&self, side: usize) -> bool {
+        (self.first, self.end) == ([0; 2], [side; 2])
+    }
+}
+
+/// The distance between the matrices of two points. An odd number of cache lines spreads them over the cache's sets.
+pub(super) fn point_stride(rows: usize, columns: usize) -> usize {
+    ((rows * columns * size_of::<f32>()).div_ceil(CACHE_LINE_BYTES) | 1) * CACHE_LINE_BYTES
 }
 
 #[derive(Clone, Copy)]
@@ -60,7 +84,8 @@ macro_rules! transform {
                 for offset in (0..vectors).map(|vector| vector * size_of::<V>()) {
                     let find = |grid: Grid, row: usize, column: usize| {
                         let start = grid.start.wrapping_add(offset + row * grid.strides[0] + column * grid.strides[1]);
-                        (IS_WHOLE || (row < grid.size[0] && column < grid.size[1])).then_some(start.cast::<f32>())
+                        let has = |side: usize, at: usize| (grid.first[side]..grid.end[side]).contains(&at);
+                        (IS_WHOLE || (has(0, row) && has(1, column))).then_some(start.cast::<f32>())
                     };
                     // SAFETY: the caller's promises are the same.
                     unsafe {
@@ -87,7 +112,7 @@ macro_rules! transform {
                 }
             }
 
-            let is_whole = V::IS_UNROLLED && (tile.source.size, tile.target.size) == ([$from; 2], [$to; 2]);
+            let is_whole = V::IS_UNROLLED && tile.source.is_whole($from) && tile.target.is_whole($to);
             // SAFETY: the caller's promises are the same.
             unsafe { if is_whole { run::<V, true>(tile) } else { run::<V, false>(tile) } }
         }

@@ -4,6 +4,9 @@
 
 use std::ffi::{c_int, c_void};
 
+use crate::gemm::{multiply_v1, pack_v1};
+use crate::primitives::{MultiplyV1, PackV1};
+
 unsafe extern "C" {
     fn memcpy(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;
     fn memmove(to: *mut c_void, from: *const c_void, size: usize) -> *mut c_void;
@@ -44,6 +47,8 @@ pub(super) fn address(name: &[u8]) -> Option<usize> {
         b"cos" => math!(libm::cos, f64, x),
         b"tanf" => math!(libm::tanf, f32, x),
         b"tan" => math!(libm::tan, f64, x),
+        _ if name == PackV1::<usize>::SYMBOL.as_bytes() => pack_v1 as *const (),
+        _ if name == MultiplyV1::<usize>::SYMBOL.as_bytes() => multiply_v1 as *const (),
         _ => return None,
     };
     Some(function.expose_provenance())

@@ -36,7 +36,7 @@ fn build() -> Build {
         [KeyEncoding::Unsigned, KeyEncoding::Signed, KeyEncoding::Float, KeyEncoding::NanLast(ElementType::BF16)];
     let shape = ArrayShape::new(ElementType::C64, &[2, 3]);
     let mut inner = vec![
-        ThunkKind::Op(CpuOp::Kernel { call: call.clone(), items: 1 << 40, grain: 7 }),
+        ThunkKind::Op(CpuOp::Kernel { call: call.clone(), items: 1 << 40, grain: 7, scratch_bytes: 0 }),
         ThunkKind::Op(CpuOp::Contraction(Box::new(Contraction {
             batch: axes(2),
             rows: axes(3),
@@ -50,6 +50,7 @@ fn build() -> Build {
             output: b,
             output_type: ElementType::F32,
             portable: true,
+            padding: Vec::new(),
             allows_winograd: false,
             epilogue: Some(call),
         }))),
@@ -137,7 +138,7 @@ fn the_stop_flag_and_the_alignments_of_a_kernel_are_kept() {
     let (reads, writes) = (vec![slice(Allocation::StopFlag, 0)], vec![slice(Allocation::Temp, 4)]);
     let call = KernelCall { kernel: 0, reads, writes, alignments_bytes: vec![1, 4] };
     let mut changed = build();
-    cpu(&mut changed).thunks.push(thunk(CpuOp::Kernel { call, items: 1, grain: 1 }.into()));
+    cpu(&mut changed).thunks.push(thunk(CpuOp::Kernel { call, items: 1, grain: 1, scratch_bytes: 0 }.into()));
     assert_eq!(*Package::read(&written(&package(changed.clone())).into()).unwrap().build(), changed);
 }
 

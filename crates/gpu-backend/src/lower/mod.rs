@@ -48,7 +48,10 @@ impl Backend for Lowerer<'_> {
             gemm_sums_any_integer: true,
             gemm_widens_bytes: true,
             panel_columns: None,
-            has_winograd: false,
+            prefers_features_last: false,
+            gemm_reads_padding: false,
+            gemm_has_epilogues: false,
+            has_parallel_loops: false,
             // Blocks take more launches, so they are for scores that would not fit in a large GPU's L2 cache anyway.
             min_blocked_scores: 1 << 25,
             block_scores: 1 << 23,

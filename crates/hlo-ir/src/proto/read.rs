@@ -205,6 +205,7 @@ impl Reader<'_> {
             frontend_attributes,
             backend_config,
             control_predecessors: Vec::new(),
+            is_parallel_loop: false,
         };
         let annotations = (annotations != Annotations::default()).then(|| Arc::new(annotations));
         self.push(instructions, Instruction { name, op, operands, shape, annotations })

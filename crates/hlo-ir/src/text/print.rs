@@ -380,6 +380,7 @@ impl<'a> Printer<'a, '_> {
             frontend_attributes,
             backend_config,
             control_predecessors,
+            is_parallel_loop: _,
         } = annotations;
         sharding.as_ref().map_or(Ok(()), |sharding| self.put("sharding", sharding))?;
         let pairs =

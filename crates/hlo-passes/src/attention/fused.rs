@@ -5,7 +5,8 @@ use hlo_ir::{ArrayShape, Computation, CustomCall, Dims, ElementType, InstrId, Li
 use super::call::{MAX_DEPTH, TARGET, TILE, WIDTH_MULTIPLE};
 use super::chain::{Axes, Chain};
 use super::masks::Masks;
-use super::{Plan, Softmax};
+use super::softmax::Softmax;
+use crate::emit::Emitter;
 use crate::node::Node;
 
 /// With fewer queries most of a tile would be idle, and the scores take no more memory than the keys do.
@@ -19,6 +20,7 @@ pub(super) struct Fused {
     queries: usize,
     keys: usize,
     values: usize,
+    query_axis: usize,
     /// The links from the scores and the inputs to the logits, which are last.
     logit: Vec<usize>,
     ranges: Vec<i32>,
@@ -34,11 +36,11 @@ fn half_type(computation: &Computation, id: InstrId) -> Option<ElementType> {
 
 impl Fused {
     /// Returns `None` unless the kernel can compute the chain without rounding an operand that the module does not.
-    pub(super) fn find(masks: &Masks<'_>, softmax: &Softmax, values: usize) -> Option<Self> {
+    pub(super) fn find(masks: &Masks<'_>, softmax: &Softmax) -> Option<Self> {
         let &Masks { computation, chain, query_axis } = masks;
         let instruction = |link: usize| &computation[chain.links[link].id];
-        let logit = logit_links(computation, chain, softmax.logits)?;
-        let mut dots = logit.iter().copied().filter(|&link| is_scores(computation, chain, link));
+        let (values, logit) = (chain.values(), softmax.logit_links(chain).filter(|links| is_cheap(chain, links))?);
+        let mut dots = logit.iter().copied().filter(|&link| chain.is_first_dot(link));
         let (Some(scores), None) = (dots.next(), dots.next()) else { return None };
         let factors = chain.links[scores].operands.as_ref()?;
         let along = |axis, not_along| {
@@ -48,10 +50,9 @@ impl Fused {
         let half = |link: usize| half_type(computation, chain.links[link].id);
         let runs = chain.links[keys].axes.iter().flatten().map(|&axis| chain.sizes[axis]).product::<usize>();
         let (query_count, key_count) = (chain.sizes[query_axis], chain.sizes[chain.key_axis]);
-        let suits = softmax.is_normalized
-            && half(queries)? == half(keys)?
+        let suits = half(queries)? == half(keys)?
             && half(chain.weights)? == half(values)?
-            && [scores, softmax.logits, chain.links.len() - 1]
+            && [scores, softmax.logits, chain.dot]
                 .iter()
                 .all(|&link| (16..=32).contains(&instruction(link).array().element_type().bits()))
             && (1..=MAX_DEPTH).contains(&(instruction(keys).array().element_count() / runs))
@@ -64,14 +65,14 @@ impl Fused {
         };
         suits.then(|| {
             let ranges = (0..query_count).step_by(TILE).flat_map(range).collect();
-            Self { scores, queries, keys, values, logit, ranges }
+            Self { scores, queries, keys, values, query_axis, logit, ranges }
         })
     }
 
-    /// Returns a replacement for `dot`, the last dot of the plan's chain.
-    pub(super) fn emit<'e>(&self, plan: &Plan, dot: Node<'e>) -> Node<'e> {
-        let (chain, emitter, nodes) = (&plan.chain, dot.emitter(), plan.chain.nodes(dot));
-        let (query_axis, key_axis) = (plan.query_axis, chain.key_axis);
+    /// Returns a replacement for the chain's output.
+    pub(super) fn emit<'e>(&self, chain: &Chain, emitter: &'e Emitter<'e>) -> Node<'e> {
+        let nodes: Vec<_> = chain.links[..chain.dot].iter().map(|link| emitter.replacement(link.id)).collect();
+        let (query_axis, key_axis, output) = (self.query_axis, chain.key_axis, &chain.links[chain.outputs[0]]);
         let outer: Dims = (0..chain.sizes.len()).filter(|axis| ![query_axis, key_axis].contains(axis)).collect();
         let Op::Dot(first) = nodes[self.scores].op() else { unreachable!("the scores are a dot") };
         // Both factors must have their contracted dimensions in the same order.
@@ -120,14 +121,21 @@ impl Fused {
         let result_axes = &all_axes[..rank - 1];
         let dims: Dims =
             result_axes.iter().map(|&axis| chain.sizes[axis]).chain([operands[2].dims()[rank - 2]]).collect();
-        let result =
-            emitter.push(Op::CustomCall(Box::new(call)), &operands, ArrayShape::new(dot.element_type(), &dims));
+        let result = emitter.push(
+            Op::CustomCall(Box::new(call)),
+            &operands,
+            ArrayShape::new(output.shape.element_type(), &dims),
+        );
         let result = if dims[rank - 1] == width { result } else { result.slice_in(rank - 1, 0..width) };
 
-        let order = order(&chain.last().axes, result_axes, &[]);
+        let dot = &chain.links[chain.dot];
+        let order = order(&dot.axes, result_axes, &[]);
         let mut inverse: Dims = (0..order.len()).collect();
         inverse.sort_unstable_by_key(|&position| order[position]);
-        transposed(result.reshape(&order.iter().map(|&dim| dot.dims()[dim]).collect::<Dims>()), &inverse)
+        if let Op::Transpose { permutation } = &output.op {
+            inverse = permutation.iter().map(|&dim| inverse[dim]).collect();
+        }
+        transposed(result.reshape(&order.iter().map(|&dim| dot.shape.dims()[dim]).collect::<Dims>()), &inverse)
     }
 
     /// The function from one score and one element of each input to an `f32` logit.
@@ -153,28 +161,11 @@ impl Fused {
     }
 }
 
-fn is_scores(computation: &Computation, chain: &Chain, link: usize) -> bool {
-    chain.links[link].operands.is_some() && matches!(computation[chain.links[link].id].op, Op::Dot(_))
-}
-
-/// The links that `logits` is computed from, up to dots and inputs, if each element needs only its own few operations.
-fn logit_links(computation: &Computation, chain: &Chain, logits: usize) -> Option<Vec<usize>> {
-    let (mut is_needed, mut cost) = (vec![false; logits + 1], 0);
-    is_needed[logits] = true;
-    for link in (0..=logits).rev() {
-        let instruction = &computation[chain.links[link].id];
-        let Some(operands) = chain.links[link].operands.as_ref().filter(|_| is_needed[link]) else { continue };
-        match &instruction.op {
-            Op::Dot(_) => continue,
-            Op::Reduce { .. } => return None,
-            op if hlo_indexing::is_elementwise(op) => cost += hlo_indexing::op_cost(op),
-            _ => {}
-        }
-        operands.iter().for_each(|&operand| is_needed[operand] = true);
-    }
-    let links: Vec<usize> = (0..=logits).filter(|&link| is_needed[link]).collect();
-    let is_real = |&link: &usize| !computation[chain.links[link].id].array().element_type().is_complex();
-    (cost <= MAX_LOGIT_COST && links.iter().all(is_real)).then_some(links)
+/// Whether the links of a logit take only a few operations on real numbers.
+fn is_cheap(chain: &Chain, links: &[usize]) -> bool {
+    let ops = links.iter().map(|&link| &chain.links[link].op).filter(|op| hlo_indexing::is_elementwise(op));
+    ops.map(hlo_indexing::op_cost).sum::<usize>() <= MAX_LOGIT_COST
+        && links.iter().all(|&link| !chain.links[link].shape.element_type().is_complex())
 }
 
 /// The dimensions of an array with `axes`: those along `wanted`, then those in `next`, and then the others.

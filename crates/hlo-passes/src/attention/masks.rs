@@ -2,7 +2,7 @@
 //!
 //! Over a rectangle of queries and keys, each array of the chain gets the least and the greatest value that it can
 //! have. A counter has the ends of its range, and a score is taken to be moderate. If the mask is false throughout,
-//! the masked scores are hugely negative, so their exponentials, and the weights of the second dot, are exactly zero.
+//! the masked scores are hugely negative, so their exponentials, and the weights of the last dots, are exactly zero.
 //! Those keys can be left out, provided that they change no reduction either. None of this depends on how the mask or
 //! the softmax is spelled.
 
@@ -13,7 +13,7 @@ use hlo_ir::{BinaryOp, Computation, Direction, ElementKind, ElementType, Literal
 use super::chain::{Chain, Link};
 
 /// The first dot's results are taken to be smaller than this in magnitude.
-const MAX_SCORE: f64 = 1e6;
+pub(super) const MAX_SCORE: f64 = 1e6;
 /// A row has a key that is not masked if one of its scores is sure to be above this.
 const MIN_UNMASKED: f64 = -1e8;
 /// This stands for infinity, so that the ends of intervals can be added and multiplied without making NaNs.
@@ -50,24 +50,33 @@ impl Masks<'_> {
     /// The keys that `queries` can attend to.
     pub(super) fn visible_keys(&self, queries: &Range<usize>) -> Range<usize> {
         let keys = self.chain.sizes[self.chain.key_axis];
-        let end_for =
-            |queries: &Range<usize>| keys - count_while(keys, |n| self.are_hidden(queries, keys - 1 - n..keys));
-        let (start, end) = (count_while(keys, |n| self.are_hidden(queries, 0..n + 1)), end_for(queries));
-        // A row that is masked entirely attends to all keys alike. So one key must be visible to every query, and the
-        // last that the first query sees is the likeliest.
-        let witness = end_for(&(queries.start..queries.start + 1)).saturating_sub(1);
-        let values = self.evaluate(queries, witness..witness + 1);
-        let is_seen =
-            self.reductions().all(|(op, operand)| op != BinaryOp::Maximum || values[operand][0] >= MIN_UNMASKED);
-        match is_seen && (start..end).contains(&witness) {
+        let (start, end) = (count_while(keys, |n| self.are_hidden(queries, 0..n + 1)), self.visible_end(queries));
+        match (start, end) != (0, keys) && self.each_sees_a_key(queries, &(start..end)) {
             true => start - start % KEY_MULTIPLE..end.next_multiple_of(KEY_MULTIPLE).min(keys),
             false => 0..keys,
         }
     }
 
-    /// The op and the operand of each reduction.
+    fn visible_end(&self, queries: &Range<usize>) -> usize {
+        let keys = self.chain.sizes[self.chain.key_axis];
+        keys - count_while(keys, |n| self.are_hidden(queries, keys - 1 - n..keys))
+    }
+
+    /// A row that is masked entirely attends to all keys alike. So every query must be sure to see one of `keys`. The last
+    /// key that the first query sees is the likeliest to serve for all.
+    fn each_sees_a_key(&self, queries: &Range<usize>, keys: &Range<usize>) -> bool {
+        let witness = self.visible_end(&(queries.start..queries.start + 1)).saturating_sub(1);
+        let (values, middle) = (self.evaluate(queries, witness..witness + 1), queries.start.midpoint(queries.end));
+        let is_seen =
+            self.reductions().all(|(op, operand)| op != BinaryOp::Maximum || values[operand][0] >= MIN_UNMASKED);
+        let halves = [queries.start..middle, middle..queries.end];
+        (is_seen && keys.contains(&witness))
+            || (queries.len() >= 2 * KEY_MULTIPLE && halves.iter().all(|half| self.each_sees_a_key(half, keys)))
+    }
+
+    /// The op and the operand of each reduction over the keys.
     fn reductions(&self) -> impl Iterator<Item = (BinaryOp, usize)> {
-        self.chain.links.iter().filter_map(|link| Some((link.combiner?, link.operands.as_ref()?[0])))
+        (0..self.chain.links.len()).filter_map(|link| self.chain.reduction(link))
     }
 
     fn are_hidden(&self, queries: &Range<usize>, keys: Range<usize>) -> bool {
@@ -77,12 +86,15 @@ impl Masks<'_> {
             BinaryOp::Maximum => values[operand][1] < MIN_UNMASKED,
             _ => false,
         };
-        values[self.chain.weights] == ZERO && self.reductions().all(changes_nothing)
+        let last_dots = self.chain.links.iter().filter(|link| !link.has_scores && matches!(link.op, Op::Dot(_)));
+        let mut weights =
+            last_dots.flat_map(|dot| dot.operands.iter().flatten()).filter(|&&link| self.chain.links[link].has_scores);
+        weights.all(|&link| values[link] == ZERO) && self.reductions().all(changes_nothing)
     }
 
     fn evaluate(&self, queries: &Range<usize>, keys: Range<usize>) -> Vec<Interval> {
         let mut values: Vec<Interval> = Vec::with_capacity(self.chain.links.len());
-        for link in &self.chain.links {
+        for (index, link) in self.chain.links.iter().enumerate() {
             let instruction = &self.computation[link.id];
             let range = |dim: usize| match link.axes[dim] {
                 Some(axis) if axis == self.query_axis => queries.clone(),
@@ -102,6 +114,7 @@ impl Masks<'_> {
                 Op::Unary(UnaryOp::Not) if element_type == ElementType::Pred => {
                     binary(BinaryOp::Subtract, [1.0; 2], values[link.operands.as_ref().expect("it is no input")[0]])
                 }
+                Op::Reduce { .. } if self.chain.reduction(index).is_none() => ANY,
                 op => of_op(op, link, &values),
             };
             // An integer that leaves the range of its type wraps.
@@ -163,6 +176,7 @@ fn unary(op: UnaryOp, [low, high]: Interval) -> Interval {
     match op {
         UnaryOp::Exp if high < UNDERFLOW => ZERO,
         UnaryOp::Exp => [0.0, HUGE],
+        UnaryOp::Log if low > 0.0 => [low.ln(), HUGE],
         UnaryOp::Tanh => [-1.0, 1.0],
         UnaryOp::Negate => [-high, -low],
         UnaryOp::Abs => [low.max(-high).max(0.0), high.max(-low)],

@@ -1,7 +1,6 @@
 //! Rewrites ops into the canonical forms that fusion and `hlo-indexing` expect, and that run fast.
 
 mod contraction;
-mod features_last;
 mod input_dilation;
 mod reduce;
 mod thin_products;
@@ -39,8 +38,7 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
                 options,
             )),
             Op::Convolution(convolution) => {
-                features_last::transposed(convolution, operands, instruction.array(), options)
-                    .or_else(|| Some(contraction::convolution(convolution, operands, instruction.array(), options)))
+                Some(contraction::convolution(convolution, operands, instruction.array(), options))
             }
             Op::Reduce { .. } if options.target.splits_long_reductions => None,
             Op::Reduce { dimensions, combiner } => reduce::in_two_stages(operands, dimensions, *combiner),

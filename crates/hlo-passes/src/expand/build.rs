@@ -111,6 +111,27 @@ pub(crate) fn counted_loop<'e>(
     (0..length).map(|position| result.element(position)).collect()
 }
 
+/// Like [`counted_loop`], for the indices from one scalar up to another.
+pub(crate) fn loop_between<'e>(
+    [begin, end]: [Node<'e>; 2],
+    state: &[Node<'e>],
+    step: impl for<'b> FnOnce(Node<'b>, &[Node<'b>]) -> Vec<Node<'b>>,
+) -> Vec<Node<'e>> {
+    let emitter = begin.emitter();
+    let initial = emitter.tuple(&[state, &[begin, end]].concat());
+    let (shape, length) = ([initial.shape()], state.len());
+    let condition = emitter.computation(&shape, |_, parameters| {
+        parameters[0].element(length).compare(Direction::Lt, parameters[0].element(length + 1))
+    });
+    let body = emitter.computation(&shape, |inner, parameters| {
+        let current = parts(parameters[0]);
+        let index = current[length];
+        inner.tuple(&[step(index, &current[..length]), vec![index + 1.0, current[length + 1]]].concat())
+    });
+    let result = emitter.push(Op::While { condition, body }, &[initial], initial.shape());
+    (0..length).map(|position| result.element(position)).collect()
+}
+
 /// Evaluates `computation` on `arguments`, calling `emit` for the value of each instruction that is not a parameter.
 pub(super) fn replay<'e>(
     computation: &Computation,

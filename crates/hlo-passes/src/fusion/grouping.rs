@@ -23,7 +23,7 @@
 //! few times. Or the uses together need no more elements than the value has, and the op is fairly cheap. Or the op
 //! costs as much as an `exp`, but one group has all its uses, one of them inside a reduction, so the group works on one
 //! row at a time. A value that must be stored anyway is loaded, unless it is a reshape or a broadcast. A GEMM inlines
-//! only what it can do while reading an operand: following strides, and widening narrow types.
+//! only what it can do [while reading an operand](super::gemm_operands).
 //!
 //! Groups are also limited in size. [`Grouper::decide`] has the exact conditions, each with its reason. A stored value
 //! starts a new group, and an inlined value passes its uses on to its own operands.
@@ -47,17 +47,16 @@
 //! The result is one kernel. Had the sum run down the columns, step 3 would find `s[j]` inside the loop over `i`, with
 //! 64,000 trips for 1,000 elements. Then `s` would be stored, and so would `e`, which two groups would use.
 
-use hlo_indexing::{Atom, Index, Loops, Position, RuntimeStart, VariableSet, linearize};
-use hlo_ir::{Computation, ElementType, InstrId, Instruction, Module, Op};
+use hlo_indexing::{Atom, Index, Loops, Position, RuntimeStart, VariableSet};
+use hlo_ir::{Computation, InstrId, Instruction, Module, Op};
 use rustc_hash::FxHashSet;
 use smallvec::{SmallVec, smallvec};
 
 use super::cost::{self, Recomputation, Role};
+use super::gemm_operands::GemmOperands;
 use super::overwrites::{Overwrites, storage_of, update_targets};
 use crate::PassOptions;
-use crate::canonical::widens_quantized;
 use crate::log::log_decision;
-use crate::packing::is_panel_index;
 
 /// The most instructions in a group. LLVM's time grows faster than a kernel's size, and the emitters recurse through a
 /// group.
@@ -174,7 +173,7 @@ impl Grouper<'_> {
         }
         let (by_gemms, by_loops): (SmallVec<[Use; 1]>, SmallVec<[Use; 1]>) =
             uses.into_iter().partition(|usage| self.groups[usage.site.group].role == Role::Gemm);
-        let gemms_inline = by_gemms.iter().all(|usage| self.gemm_reads_through(instruction, role, usage));
+        let gemms_inline = by_gemms.iter().all(|usage| self.gemm_reads_through(id, usage));
         self.must_store[id.index()] |= !gemms_inline;
         let is_early_read = role != Role::Opaque && self.outlives_its_operand(instruction, &by_loops);
         let in_loops = (!by_loops.is_empty()).then(|| match is_early_read {
@@ -355,49 +354,19 @@ impl Grouper<'_> {
         }
     }
 
-    /// Whether a GEMM can read this instruction's operand directly. It can follow any strides and widen narrow types.
-    fn gemm_reads_through(&self, instruction: &Instruction, role: Role, usage: &Use) -> bool {
-        let Some(&operand) = instruction.operands.first().filter(|_| role != Role::Opaque) else { return false };
-        let sums_floats = self.computation[self.groups[usage.site.group].root].array().element_type().is_float();
-        match instruction.op {
-            Op::Convert => match (self.computation[operand].array().element_type(), instruction.array().element_type())
-            {
-                (ElementType::BF16 | ElementType::F16, ElementType::F32) => true,
-                // A float GEMM uses an `s32` only as a start index, which it must load.
-                (from, ElementType::S32) if from.bits() < 8 || sums_floats => false,
-                (from, to) => {
-                    self.options.target.gemm_widens_bytes && widens_quantized(from, to) && to.is_float() == sums_floats
-                }
-            },
-            Op::DynamicSlice if !(sums_floats && self.gemm_takes_starts(instruction, usage)) => false,
-            Op::Reshape | Op::Transpose { .. } | Op::Slice(_) | Op::DynamicSlice
-                if self.groups[usage.site.group].sizes[usage.site.piece] < MAX_GROUP_SIZE =>
-            {
-                let reads =
-                    hlo_indexing::reads(self.computation, instruction, &usage.position, &[], &mut |_| Index::from(0));
-                let index = linearize(&reads[0].1, self.computation[operand].array().dims());
-                let column = self.groups[usage.site.group].loops.result_variables().last().copied();
-                let reads_panels = self.options.target.panel_columns.is_some();
-                index.is_affine() || (reads_panels && column.is_some_and(|column| is_panel_index(&index, column)))
-            }
-            _ => false,
-        }
-    }
-
-    /// Whether a GEMM should read a `dynamic-slice`, such as one layer of stacked weights, without copying it.
-    fn gemm_takes_starts(&self, slice: &Instruction, usage: &Use) -> bool {
-        let whole = storage_of(self.computation, slice.operands[0]);
-        // The whole array must be in memory anyway. Otherwise it would be computed for the sake of one part, or be
-        // copied to protect it from an update in place.
-        let stays_stored = matches!(self.roles[whole.index()], Role::Opaque | Role::Root | Role::Gemm)
-            && !self.overwrites.is_updated(whole);
-        let is_whole_bytes = |&start: &InstrId| self.computation[start].array().element_type().bits() >= 8;
-        // A start index is a scalar, so a use that runs through many integers reads quantized weights.
-        let is_factor = slice.array().element_type().is_float() || self.trips(usage) > 1;
-        self.options.target.gemm_reads_dynamic_slices
-            && stays_stored
-            && is_factor
-            && slice.operands[1..].iter().all(is_whole_bytes)
+    /// Whether the GEMM of a use can read this instruction's operand directly.
+    fn gemm_reads_through(&self, id: InstrId, usage: &Use) -> bool {
+        let group = &self.groups[usage.site.group];
+        let gemm = GemmOperands {
+            computation: self.computation,
+            target: self.options.target,
+            roles: &self.roles,
+            overwrites: &self.overwrites,
+            product: &self.computation[group.root],
+            loops: &group.loops,
+        };
+        let has_room = group.sizes[usage.site.piece] < MAX_GROUP_SIZE || self.computation[id].op == Op::Convert;
+        has_room && gemm.reads_through(id, &usage.position)
     }
 
     /// The grouping rule: whether to inline a value into all the loops that use it. The first case that applies wins.

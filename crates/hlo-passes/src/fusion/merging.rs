@@ -8,7 +8,7 @@
 //! only *in step*, which means at the position that is being written, or along the row of exponentials or the like that
 //! is being written. And no third step may have to run between the two.
 
-use hlo_indexing::{Position, op_cost};
+use hlo_indexing::{Position, linearize, op_cost};
 use hlo_ir::{Computation, Dims, InstrId, Instruction, Op};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -41,8 +41,20 @@ pub(super) struct Unit {
     pub(super) is_gemm: bool,
     /// The stored values that the unit reads, each with whether it is read in step with the unit's outermost loops.
     pub(super) inputs: Vec<(InstrId, bool)>,
+    /// The products that the unit reads at other offsets than those that it writes.
+    pub(super) reordered: Vec<InstrId>,
+    /// The product whose GEMM runs this unit.
+    pub(super) epilogue_of: Option<InstrId>,
+    /// A root of each unit that reads this one.
+    pub(super) users: Vec<InstrId>,
     nest: Option<Nest>,
-    users: Vec<InstrId>,
+}
+
+impl Unit {
+    /// Whether the unit is one nest of loops over its whole result.
+    pub(super) fn is_loop(&self) -> bool {
+        self.nest.is_some()
+    }
 }
 
 /// The loops of a fusion that can take more outputs.
@@ -82,6 +94,11 @@ pub(super) fn merge(
                 let is_in_step = group.loops.aligned_position(shape.dims()).as_ref() == Some(&position)
                     || reduces_expensive_rows(computation, instruction, value);
                 unit.inputs.push((value, is_in_step));
+                if can_merge && all.units[value.index()].is_gemm {
+                    let dims = instruction.array().dims();
+                    let written = group.loops.aligned_position(dims).map(|own| linearize(&own, dims));
+                    unit.reordered.extend((written != Some(linearize(&position, shape.dims()))).then_some(value));
+                }
                 if can_merge {
                     partners.push(value);
                     // Reading a constant again costs nothing that merging could save.
@@ -111,6 +128,14 @@ pub(super) fn merge(
         for partner in partners {
             all.try_merge(computation, all.unit_of[partner.index()], all.unit_of[id.index()]);
         }
+    }
+    // A root that only its own unit reads need not be stored after all.
+    let mut is_read = vec![false; is_stored.len()];
+    is_read[computation.root().index()] = true;
+    all.units.iter().flat_map(|unit| &unit.inputs).for_each(|(input, _)| is_read[input.index()] = true);
+    for (index, unit) in all.units.iter_mut().enumerate() {
+        unit.roots.retain(|root| is_read[root.index()] || root.index() == index);
+        unit.roots.sort_unstable();
     }
     all
 }
@@ -145,6 +170,7 @@ impl Units {
         unit.members.extend(absorbed.members);
         unit.inputs.extend(absorbed.inputs);
         unit.users.extend(absorbed.users);
+        unit.reordered.extend(absorbed.reordered);
         unit.inputs.retain(|(input, _)| self.unit_of[input.index()] != second);
         unit.users.retain(|user| self.unit_of[user.index()] != second);
         unit.nest = Some(nest);

@@ -1,22 +1,25 @@
 //! Groups instructions into fusions, each of which becomes one kernel or one GEMM.
 //!
 //! Within a fusion, values pass from op to op in registers. Between fusions they are *stored* in memory. Fusion has
-//! three stages:
+//! four stages:
 //!
 //! 1. [`grouping`] decides which values are stored. Each stored value is the root of a group, which also holds the
 //!    instructions that are *inlined* into the root's loops.
 //! 2. [`merging`] joins groups that run the same loops into one fusion with several outputs.
-//! 3. [`outline`] writes each fusion as a computation of its own.
+//! 3. [`epilogues`] picks the fusions that a GEMM runs on its output.
+//! 4. [`outline`] writes each fusion as a computation of its own.
 //!
-//! The first two log each decision and its reason through `tracing`, at the level `DEBUG`.
+//! The first three log each decision and its reason through `tracing`, at the level `DEBUG`.
 
 mod cost;
+mod epilogues;
+mod gemm_operands;
 mod grouping;
 mod merging;
 mod outline;
 mod overwrites;
 
-use hlo_ir::{Computation, Module, Op};
+use hlo_ir::{Module, Op};
 
 use crate::{PassOptions, summary};
 
@@ -26,9 +29,15 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Module {
     let mut holds_kernels = vec![false; module.computations().len()];
     let mut is_scalar_function = holds_kernels.clone();
     holds_kernels[module.entry_id().index()] = true;
-    for instruction in module.computations().iter().flat_map(Computation::instructions) {
-        let role = if is_control_flow(&instruction.op) { &mut holds_kernels } else { &mut is_scalar_function };
-        instruction.op.callees().for_each(|callee| role[callee.index()] = true);
+    let mut is_in_parallel_loop = is_scalar_function.clone();
+    for (index, computation) in module.computations().iter().enumerate().rev() {
+        for instruction in computation.instructions() {
+            let role = if is_control_flow(&instruction.op) { &mut holds_kernels } else { &mut is_scalar_function };
+            for callee in instruction.op.callees() {
+                role[callee.index()] = true;
+                is_in_parallel_loop[callee.index()] |= is_in_parallel_loop[index] || instruction.is_parallel_loop();
+            }
+        }
     }
 
     let has_side_effect = summary::side_effects(&module);
@@ -37,7 +46,12 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Module {
         let plain = is_scalar_function[index].then(|| outliner.copy(computation));
         let fused = holds_kernels[index].then(|| {
             let groups = grouping::group(&module, computation, options);
-            outliner.outline(computation, merging::merge(computation, groups, &has_side_effect))
+            let mut units = merging::merge(computation, groups, &has_side_effect);
+            // The values of a parallel loop stay in cache anyway.
+            if options.target.gemm_has_epilogues && !is_in_parallel_loop[index] {
+                epilogues::choose(computation, &mut units);
+            }
+            outliner.outline(computation, units)
         });
         outliner.define(plain, fused);
     }

@@ -57,10 +57,6 @@ impl Outliner {
     }
 
     pub(super) fn outline(&mut self, old: &Computation, Units { mut units, unit_of }: Units) -> ComputationId {
-        let mut is_read = vec![false; units.len()];
-        is_read[old.root().index()] = true;
-        units.iter().flat_map(|unit| &unit.inputs).for_each(|(input, _)| is_read[input.index()] = true);
-
         let (mut instructions, mut new_id) = (Vec::new(), vec![InstrId::new(0); units.len()]);
         for index in dependency_order(&units, &unit_of) {
             let (unit, like) = (&mut units[index], &old[InstrId::new(index)]);
@@ -70,10 +66,13 @@ impl Outliner {
                     push(&mut instructions, like, self.with_new_callees(&like.op), operands, like.shape.clone());
                 continue;
             }
-            unit.roots.retain(|root| is_read[root.index()] || root.index() == index);
-            unit.roots.sort_unstable();
             let (calls, operands) = self.fused_computation(old, unit);
-            let op = Op::Fusion { kind: if unit.is_gemm { FusionKind::Custom } else { FusionKind::Loop }, calls };
+            let kind = match unit.epilogue_of {
+                Some(_) => FusionKind::Output,
+                None if unit.is_gemm => FusionKind::Custom,
+                None => FusionKind::Loop,
+            };
+            let op = Op::Fusion { kind, calls };
             let operands = operands.iter().map(|operand| new_id[operand.index()]).collect();
             let fusion =
                 push(&mut instructions, like, op, operands, self.computations[calls.index()].result_shape().clone());
@@ -94,6 +93,11 @@ impl Outliner {
         unit.members.dedup();
         let (mut instructions, mut arguments) = (Vec::with_capacity(unit.members.len() + 4), Vec::new());
         let mut inner: FxHashMap<InstrId, InstrId> = FxHashMap::default();
+        if let Some(product) = unit.epilogue_of {
+            let (op, shape) = (Op::Parameter { number: 0 }, old[product].shape.clone());
+            inner.insert(product, push(&mut instructions, &old[product], op, Operands::new(), shape));
+            arguments.push(product);
+        }
         for &member in &unit.members {
             let instruction = &old[member];
             let mut operands = Operands::new();

@@ -5,7 +5,7 @@ use std::f64::consts::{FRAC_1_PI, FRAC_2_PI};
 
 use super::coefficients::{COS, COT, FUSED_SIN, HALF_PI_PARTS, SIN, WIDE_HALF_PI_PARTS};
 use super::large_angle::{self, AngleUnit};
-use super::{Rounded, horner, odd_polynomial_of, polynomial, round_product, shifter, two_to};
+use super::{horner, odd_polynomial_of, polynomial, round_product, two_to};
 use crate::{Cast, Library, Scalar, Value};
 
 /// `x - count * quarter_turns * π/2`.
@@ -95,15 +95,21 @@ fn single_sine<'b>(
     reduced_sine(r, with_large_angles(x, rough * rough, || r * r))
 }
 
-/// The count of half turns in an `F32`, which is `usual` as long as `|x|` is below `limit`. A scalar branches on that, so
-/// that its chain of instructions does not wait for the count.
-fn half_turns<'b>(x: Value<'b>, limit: f64, usual: f64, count: impl FnOnce() -> Rounded<'b>) -> Rounded<'b> {
-    if !is_left_to_library(x) {
-        return count();
+/// Returns `of_any()`, which is the sine of `x - half_turns * π` as long as `|x|` is at most `limit`, negated unless
+/// `half_turns` is zero.
+///
+/// Most angles are that small, so a scalar branches on it. Its chain of instructions then does not wait for the count of
+/// half turns, and has additions in place of the multiply-adds with that count. Those products are exact, so the result
+/// is the same.
+fn with_small_angles<'b>(x: Value<'b>, limit: f64, half_turns: f64, of_any: impl FnOnce() -> Value<'b>) -> Value<'b> {
+    if !is_left_to_library(x) || !x.builder().arithmetic().fuse_multiply_add {
+        return of_any();
     }
-    let shifter = shifter(x, 0);
-    let sum = x.builder().replace_if_any(x.abs().gt(limit), x.like(shifter + usual), || count().bits.to_float_bits());
-    Rounded { value: sum - shifter, bits: sum.to_bits() }
+    let subtract = |rest: Value<'b>, &part: &f64| if half_turns == 0.0 { rest } else { rest - 2.0 * half_turns * part };
+    let (last, leading) = HALF_PI_PARTS.single.split_last().expect("there are parts");
+    let rough = leading.iter().fold(x, subtract);
+    let r = if half_turns == 0.0 { x } else { -subtract(rough, last) };
+    x.builder().replace_if_any(x.abs().gt(limit), reduced_sine(r, rough * rough), of_any)
 }
 
 /// `sin(x + quarter_turns * π/2)` of an `F64` that is not large.
@@ -122,16 +128,20 @@ pub(crate) fn sin(x: Value<'_>) -> Value<'_> {
     if x.scalar() == Scalar::F64 {
         return finish(x, double_sine(x, 0), Library::Sin, || odd(x, large_double_sine(x, 0)));
     }
-    let k = half_turns(x, 1.57, 0.0, || round_product(x, FRAC_1_PI, 0));
-    single_sine(x, k.value, k.bits, Library::Sin, || odd(x, reduce_large_single(x, 0)))
+    with_small_angles(x, 1.57, 0.0, || {
+        let k = round_product(x, FRAC_1_PI, 0);
+        single_sine(x, k.value, k.bits, Library::Sin, || odd(x, reduce_large_single(x, 0)))
+    })
 }
 
 pub(crate) fn cos(x: Value<'_>) -> Value<'_> {
     if x.scalar() == Scalar::F64 {
         return finish(x, double_sine(x, 1), Library::Cos, || large_double_sine(x, 1));
     }
-    let k = half_turns(x, 3.125, 1.0, || round_product(x.abs().mul_add(FRAC_1_PI, 0.5), 1.0, 0));
-    single_sine(x.abs(), k.value - 0.5, k.bits, Library::Cos, || reduce_large_single(x, 1))
+    with_small_angles(x.abs(), 3.125, 0.5, || {
+        let k = round_product(x.abs().mul_add(FRAC_1_PI, 0.5), 1.0, 0);
+        single_sine(x.abs(), k.value - 0.5, k.bits, Library::Cos, || reduce_large_single(x, 1))
+    })
 }
 
 pub(crate) fn tan(x: Value<'_>) -> Value<'_> {
