@@ -215,6 +215,11 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
     tiles: &TileRow<'_>,
 ) {
     let &TileRow { depth, rhs_step, output_stride, mut prefetches, mut strips, .. } = tiles;
+    if V::HAS_WORDS {
+        // There are none, and saying so leaves their code out.
+        debug_assert_eq!(strips.count, 0);
+        strips = StripCopies::NONE;
+    }
     let rows: &[*const u8; ROWS] =
         &{ *tiles.lhs_rows.first_chunk().expect("the kernel was chosen by the number of rows") };
     let (scalar_bytes, line_bytes) = (size_of::<V::Scalar>(), PANEL_VECTORS * size_of::<V>());
@@ -226,7 +231,7 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
     let is_dense = depth.step == scalar_bytes && rhs_step == line_bytes;
     let is_unrolled = is_common && is_dense && depth.runs[depth.runs.len() / 2].count >= 2 * UNROLLED_STEPS;
     // A shallow tile would spend a tenth of its time on the tests and the spilled state of the general loop below.
-    if let (true, &[run]) = (is_unrolled && ROWS == MAX_TILE_ROWS, depth.runs)
+    if let (true, &[run]) = (is_unrolled && ROWS == MAX_TILE_ROWS && !V::HAS_WORDS, depth.runs)
         && run.count.is_multiple_of(UNROLLED_STEPS)
         && (prefetches.len(), strips.count, tiles.last_lanes, tiles.accumulate) == (0, 0, V::LANES, false)
     {
@@ -293,7 +298,9 @@ pub(super) unsafe fn multiply<V: Vector, const ROWS: usize, const VECTORS: usize
                     }
                 }
             }
-            match (tiles.last_lanes == V::LANES, tiles.accumulate) {
+            // The vectors that fill a cache line have masks that cost nothing, so their rarer tiles spare the code.
+            let has_whole_stores = is_common || size_of::<V>() < CACHE_LINE_BYTES;
+            match (has_whole_stores && tiles.last_lanes == V::LANES, tiles.accumulate) {
                 (true, true) => sums.write(output, output_stride, None, true),
                 (true, false) => sums.write(output, output_stride, None, false),
                 (false, accumulate) => sums.write(output, output_stride, Some(tiles.last_lanes), accumulate),

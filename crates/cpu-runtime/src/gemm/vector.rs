@@ -11,6 +11,8 @@ pub(super) trait Vector: Load<Self::Scalar> {
     const LANES: usize = size_of::<Self>() / size_of::<Self::Scalar>();
     /// Whether the kernels are worth the size of unrolled loops and special cases.
     const IS_UNROLLED: bool = true;
+    /// Whether the lanes of an operand are [words](super::words), which are never packed by a plain copy.
+    const HAS_WORDS: bool = false;
     /// Whether each row of the left operand is followed by the value from which its sums [start](super::words).
     const HAS_ROW_OFFSETS: bool = false;
 

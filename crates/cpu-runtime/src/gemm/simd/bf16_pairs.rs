@@ -46,6 +46,7 @@ intrinsics! {
 
 impl<const FLUSHES: bool> Vector for Pairs<FLUSHES> {
     type Scalar = f32;
+    const HAS_WORDS: bool = true;
 
     intrinsics! {
         fn splat(value: f32) -> Self { Self(Vector::splat(value)) }

@@ -130,6 +130,7 @@ macro_rules! integer_words {
 
         impl Vector for $name {
             type Scalar = i32;
+            const HAS_WORDS: bool = true;
             const HAS_ROW_OFFSETS: bool = $has_row_offsets;
 
             intrinsics! {
