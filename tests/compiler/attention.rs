@@ -2,7 +2,7 @@
 
 use helio::{Buffer, Client, CompileOptions, Device, OptPreset};
 
-use crate::support::{compiled, difference, dumped, fractions, interpreted, numbers, parse, run};
+use crate::support::{compiled, difference, dumped, fractions, interpreted, numbers, parse, run, small_integers};
 
 /// Attention whose scores `s` become `masked` by `masking`, which may use the positions `i` and `j` of the query and
 /// the key. `ALL` stands for the dimensions of the scores.
@@ -128,6 +128,38 @@ fn keys_that_data_hides_are_left_out() {
             assert_eq!(is_read, real.contains(&key) || real.is_empty(), "{real:?} {key}");
         }
     }
+}
+
+#[test]
+fn a_moderate_bias_hides_no_key_however_great_the_scores_are() {
+    let masking = "bias = f32[900] parameter(3)  biases = f32ALL broadcast(bias), dimensions={2}
+                   c = f32[] constant(1e-6)  scale = f32ALL broadcast(c), dimensions={}
+                   scaled = multiply(s, scale)  masked = add(scaled, biases)";
+    let text = attention([2, 64, 900], masking);
+    // Only the last key has a score, whose logit of 1600 outweighs its bias.
+    let of_last_key = |width: usize, value: f32| {
+        let elements = (0..900 * 2 * width).map(|at| if at / (2 * width) == 899 { value } else { 0.0 });
+        Buffer::from_vec(&[900, 2, width], elements.collect()).unwrap()
+    };
+    let arguments = [
+        Buffer::from_vec(&[64, 2, 4], vec![2e4f32; 512]).unwrap(),
+        of_last_key(4, 2e4),
+        of_last_key(5, 7.0),
+        Buffer::from_vec(&[900], (0..900).map(|key| if key < 100 { 0.0f32 } else { -1100.0 }).collect()).unwrap(),
+    ];
+    assert_eq!(numbers(&run(&*compiled(&text, &CompileOptions::default()), &arguments)[0]), [7.0; 640]);
+}
+
+#[test]
+fn integer_scores_are_not_cut_into_blocks_for_one_thread() {
+    let text = attention([4, 300, 300], "masked = add(s, s)")
+        .replace(
+            "s = dot(q, k)",
+            "q8 = s8[300,4,4] convert(q)  k8 = s8[300,4,4] convert(k)  t = s32[4,300,300] dot(q8, k8)",
+        )
+        .replace("masked =", "s = f32[4,300,300] convert(t)  masked =");
+    assert_is_right_for(&text, &small_integers(&text), 256.0);
+    assert!(!dumped(&text, "thunks.txt").contains("while"));
 }
 
 #[test]

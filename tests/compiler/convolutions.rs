@@ -132,7 +132,7 @@ fn a_depthwise_convolution_after_a_product_needs_no_padded_copy() {
 
 #[test]
 fn padded_images_are_read_in_place() {
-    let mut random = Random::new(9);
+    let (mut random, mut in_place) = (Random::new(9), 0);
     for _ in 0..40 {
         let mut pair = |low: i64, high: i64| [(); 2].map(|_| random.between(low, high));
         let [sizes, taps, strides, dilations, lows, highs] =
@@ -159,7 +159,19 @@ fn padded_images_are_read_in_place() {
         let arguments = small_integers(&text);
         let results = run(&*compiled(&text, &CompileOptions::default()), &arguments);
         assert_eq!(numbers(&results[0]), numbers(&interpreted(&text, &arguments)[0]), "{text}");
-        assert_eq!(dumped(&text, "thunks.txt").lines().count(), 1, "{text}");
+        in_place += usize::from(dumped(&text, "thunks.txt").lines().count() == 1);
+    }
+    assert!(in_place >= 30, "{in_place}");
+}
+
+#[test]
+fn many_small_images_with_few_features_get_a_padded_copy() {
+    for (images, side, features, is_in_place) in [(256, 8, 16, false), (1, 7, 512, true), (1, 56, 64, true)] {
+        let text = format!(
+            "e {{ x = f32[{images},{side},{side},{features}] parameter(0)  w = f32[3,3,{features},{features}] parameter(1)
+                  y = convolution(x, w), window={{size=3x3 pad=1_1x1_1}}, dim_labels=b01f_01io->b01f }}"
+        );
+        assert_eq!(dumped(&text, "thunks.txt").contains("padded"), is_in_place, "{text}");
     }
 }
 
@@ -184,11 +196,14 @@ fn only_zeros_around_an_image_are_left_to_the_gemm() {
 
 #[test]
 fn neighbouring_depthwise_windows_are_computed_together() {
-    for (side, stride, element_type) in [(28, 1, "f32"), (14, 1, "bf16"), (7, 1, "f32"), (14, 2, "f32"), (11, 1, "f32")]
-    {
+    let of_3_taps =
+        [(28, 1, "f32"), (14, 1, "bf16"), (7, 1, "f32"), (14, 2, "f32"), (11, 1, "f32")].map(|case| (3, case));
+    let larger = [(5, (12, 1, "f32")), (5, (14, 2, "f32")), (7, (7, 1, "f32")), (7, (6, 1, "bf16"))];
+    for (taps, (side, stride, element_type)) in of_3_taps.into_iter().chain(larger) {
+        let pad = taps / 2;
         let text = format!(
-            "e {{ x = {element_type}[4,{side},{side},320] parameter(0)  w = {element_type}[3,3,1,320] parameter(1)
-                  y = convolution(x, w), window={{size=3x3 stride={stride}x{stride} pad=1_1x1_1}},
+            "e {{ x = {element_type}[4,{side},{side},320] parameter(0)  w = {element_type}[{taps},{taps},1,320] parameter(1)
+                  y = convolution(x, w), window={{size={taps}x{taps} stride={stride}x{stride} pad={pad}_{pad}x{pad}_{pad}}},
                       dim_labels=b01f_01io->b01f, feature_group_count=320 }}"
         );
         assert_agrees_with_interpreter(&text, &small_integers(&text), 0.0);

@@ -98,7 +98,7 @@ impl Frame<'_> {
         })
     }
 
-    /// Places the values that `steps` write. Fails if a step needs the runtime, or if trips cannot run it at once.
+    /// Places the values that `steps` write. Fails if a step needs the runtime, or copies into an array that all trips share.
     fn add(&mut self, steps: &[Step<Work>]) -> Option<()> {
         for step in steps {
             step.written().for_each(|value| _ = self.place(value));

@@ -31,7 +31,7 @@ pub use prune::run as prune;
 pub use summary::side_effects;
 
 /// The target of a custom call whose result may hold anything. The passes leave one only for a backend that has
-/// [parallel loops](Capabilities::has_parallel_loops), which overwrite all of it.
+/// [parallel loops](Capabilities::has_parallel_loops), and only as the output of a loop that writes every element.
 pub const UNINITIALIZED: &str = "AllocateBuffer";
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -223,7 +223,7 @@ pub enum Inst {
     /// Waits for every thread of the block.
     Barrier,
     Load(Access),
-    /// Loads consecutive lanes from an [address](Inst::Address), starting with the element that has the second number.
+    /// Loads consecutive lanes from an [address](Inst::Address), starting with the element whose index is the second operand.
     LoadAt(ValueId, ValueId),
     /// Loads a byte that another thread may change, so the load is made every time that it is reached.
     Poll(Pointer),

@@ -11,6 +11,7 @@ mod reduce;
 pub(crate) mod register_blocking;
 mod short_rows;
 mod staging;
+mod unroll;
 mod word_halves;
 
 use kernel_ir::formula::Formula;

@@ -5,14 +5,15 @@
 //! The copies of the reduction keep its loop variables, so the emitter runs them all in the same loops.
 //!
 //! A depthwise convolution with a 3 by 3 window likewise takes 18 loads for 9 multiply-adds. Four neighbouring windows
-//! share all their weights and half of their pixels, and take 27 loads for 36.
+//! share all their weights and half of their pixels, and take 27 loads for 36. A larger window keeps its loop over
+//! rows, and shares the pixels of each row.
 
-use hlo_indexing::{Atom, Index, Variable};
-use hlo_ir::{BinaryOp, ElementType, Op};
-use kernel_ir::formula::{Combiner, Expression, Formula, NodeId, Reduction, Store, symbols};
-use rustc_hash::FxHashMap;
+use hlo_indexing::{Index, Variable, VariableSet};
+use hlo_ir::{BinaryOp, Op};
+use kernel_ir::formula::{Combiner, Expression, Formula, Node, NodeId, Reduction, symbols};
 
 use super::plan::LoopPlan;
+use super::unroll;
 
 /// With their operands, this many sums fit in 16 registers.
 const MAX_SUMS: i64 = 12;
@@ -25,13 +26,20 @@ const MIN_BLOCKS: i64 = 16;
 
 /// The numbers of windows that are computed at once, from the best to the worst. One of them must divide the width.
 const WINDOW_FACTORS: [i64; 6] = [4, 5, 7, 3, 2, 6];
-const MAX_WINDOW_NODES: usize = 96;
+const MAX_WINDOW_NODES: usize = 160;
+/// A loop over this many taps in a row of a window is unrolled.
+const MAX_ROW_TAPS: i64 = 9;
+const MIN_ACROSS_LANES_COST: f64 = 50_000.0;
 /// Windows with a stride share few pixels. They are unrolled only in an image this narrow, where that decides most tests.
 const MAX_STRIDED_COLUMNS: i64 = 14;
 
 /// Returns the unrolled formula, if `formula` with the loops of `plan` would gain.
 pub(crate) fn unrolled(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
-    if formula.reductions.is_empty() { windows(formula, plan) } else { products(formula, plan) }
+    if formula.reductions.is_empty() {
+        windows(formula, plan)
+    } else {
+        products(formula, plan).or_else(|| sums_in_lanes(formula, plan))
+    }
 }
 
 /// Unrolls the loop over the columns of a padded image, whose features are in the lanes.
@@ -49,7 +57,49 @@ fn windows(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
         && store.index.variables().contains(*column)
         && formula.indices().all(|at| symbols(at).is_empty());
     let factor = WINDOW_FACTORS.into_iter().find(|factor| column.extent % factor == 0).filter(|_| suits)?;
-    Some(unroll(formula, *column, factor))
+    Some(unroll::results(formula, *column, factor))
+}
+
+/// Unrolls a formula that has a sum of products in each lane, along a loop in which one vector of factors stays the same.
+fn sums_in_lanes(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
+    let ((&lanes, outer), [store]) = (formula.variables.split_last()?, &formula.stores[..]) else { return None };
+    let is_sum = |sum: &Reduction| sum.combiner == Combiner::Simple(vec![BinaryOp::Add]);
+    let suits = plan.vector?.variable == lanes
+        && plan.row_blocks.is_empty()
+        && plan.cost >= MIN_ACROSS_LANES_COST
+        && formula.nodes.len() <= MAX_WINDOW_NODES
+        && formula.accumulation.is_none()
+        && formula.reductions.iter().all(is_sum);
+    let is_in_sum = |id: NodeId| !formula[id].variables.without(VariableSet::of(&formula.variables)).is_empty();
+    let shares_a_factor = |variable: Variable, node: &Node| {
+        let Expression::Apply { op: Op::Binary(BinaryOp::Multiply), operands } = &node.expression else { return false };
+        let is_shared = |&id: &NodeId| {
+            is_in_sum(id) && formula[id].variables.contains(lanes) && !formula[id].variables.contains(variable)
+        };
+        node.variables.contains(variable) && operands.iter().any(is_shared)
+    };
+    let (variable, factor) = outer.iter().rev().filter(|_| suits).find_map(|&variable| {
+        let factor = WINDOW_FACTORS.into_iter().find(|factor| variable.extent % factor == 0)?;
+        let gains = store.index.variables().contains(variable)
+            && formula.nodes.iter().any(|node| shares_a_factor(variable, node));
+        gains.then_some((variable, factor))
+    })?;
+    // Neighbouring windows overlap, which shows only once the taps of a row are written out.
+    let overlaps = |tap: Variable, index: &Index| {
+        (1..tap.extent)
+            .any(|taps| index.coefficient(tap) > 0 && index.coefficient(variable) == taps * index.coefficient(tap))
+    };
+    Some(match &formula.reductions[..] {
+        [sum]
+            if let [_, .., tap] = sum.variables[..]
+                && tap.extent <= MAX_ROW_TAPS
+                && formula[sum.inputs[0]].variables.contains(tap)
+                && formula.indices().any(|index| overlaps(tap, index)) =>
+        {
+            unroll::results(&unroll::innermost_terms(formula), variable, factor)
+        }
+        _ => unroll::results(formula, variable, factor),
+    })
 }
 
 /// Unrolls a formula whose only reduction is a sum of products. `plan` must vectorize either the loop of that sum, or a
@@ -79,73 +129,9 @@ fn products(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
     let (mut blocked, mut room) = (None, MAX_SUMS.min(results / MIN_BLOCKS));
     for &variable in formula.variables.iter().rev().take(2).filter(|&&variable| is_shared_along(variable)) {
         if let Some(factor) = (2..=room.min(MAX_FACTOR)).rfind(|factor| variable.extent % factor == 0) {
-            blocked = Some(unroll(blocked.as_ref().unwrap_or(formula), variable, factor));
+            blocked = Some(unroll::results(blocked.as_ref().unwrap_or(formula), variable, factor));
             room /= factor;
         }
     }
     blocked
-}
-
-/// Makes each step of `variable` do the work of `factor` steps.
-fn unroll(formula: &Formula, variable: Variable, factor: i64) -> Formula {
-    let shorter = Variable { extent: variable.extent / factor, ..variable };
-    let loops = formula.variables.iter().map(|&other| if other == variable { shorter } else { other });
-    let mut unrolled = Formula {
-        variables: loops.filter(|variable| variable.extent > 1).collect(),
-        extents: formula.extents.clone(),
-        ..Formula::default()
-    };
-    // The latest copy of each node. One that does not depend on the variable is made only once.
-    let mut copies = vec![NodeId(0); formula.nodes.len()];
-    let mut known = FxHashMap::default();
-    for step in 0..factor {
-        let at_step = |index: &Index| {
-            index.substitute(&|atom| (*atom == Atom::Variable(variable)).then(|| Index::from(shorter) * factor + step))
-        };
-        for (at, node) in formula.nodes.iter().enumerate() {
-            if step > 0 && !node.variables.contains(variable) {
-                continue;
-            }
-            let (mut expression, latest) = (node.expression.clone(), |id: &mut NodeId| *id = copies[id.index()]);
-            match &mut expression {
-                Expression::Apply { operands, .. } => operands.iter_mut().for_each(latest),
-                Expression::Reduced { reduction, .. } => {
-                    let mut copy = formula.reductions[*reduction].clone();
-                    copy.inputs.iter_mut().chain(&mut copy.initial).for_each(latest);
-                    *reduction = unrolled.reductions.len();
-                    unrolled.reductions.push(copy);
-                }
-                other => other.index_mut().into_iter().for_each(|index| *index = at_step(index)),
-            }
-            copies[at] = decided(&unrolled, &mut expression).unwrap_or_else(|| {
-                let key = (expression.clone(), node.element_type);
-                *known.entry(key).or_insert_with(|| unrolled.push(expression, node.element_type))
-            });
-        }
-        let copy = |store: &Store| Store { index: at_step(&store.index), value: copies[store.value.index()], ..*store };
-        unrolled.stores.extend(formula.stores.iter().map(copy));
-    }
-    unrolled
-}
-
-/// Folds the tests of padding that unrolling has decided. Returns the operand that `expression` then equals, if any.
-fn decided(formula: &Formula, expression: &mut Expression) -> Option<NodeId> {
-    let outcome = |id: NodeId| match formula[id].expression {
-        Expression::Constant(bits) if formula[id].element_type == ElementType::Pred => Some(bits != 0),
-        _ => None,
-    };
-    match expression {
-        Expression::InRange { index, size } => {
-            let (min, max) = index.bounds();
-            if index.is_within(*size) || max < 0 || min >= *size {
-                *expression = Expression::Constant(index.is_within(*size).into());
-            }
-            None
-        }
-        Expression::Apply { op: Op::Select, operands } => Some(operands[if outcome(operands[0])? { 1 } else { 2 }]),
-        Expression::Apply { op: Op::Binary(BinaryOp::And), operands } => {
-            (0..2).find_map(|at| Some(operands[if outcome(operands[at])? { 1 - at } else { at }]))
-        }
-        _ => None,
-    }
 }

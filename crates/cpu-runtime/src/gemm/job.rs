@@ -109,9 +109,9 @@ impl<'a> Job<'a> {
             (index, digit) = if base == 1 { (index, 0) } else { (index / base, index % base) };
             digit
         };
-        let interleaved_batch = digit(if plan.is_interleaved { plan.batches } else { 1 });
+        let interleaved_batch = digit(plan.interleaved_batches);
         let (columns, rows, segment) = (digit(self.columns.parts), digit(self.rows.parts), digit(plan.segments));
-        let batch = interleaved_batch + index;
+        let batch = interleaved_batch + index * plan.interleaved_batches;
         Task {
             batch,
             rows: self.rows.part(rows),
@@ -206,7 +206,7 @@ fn partition(plan: &GemmPlan, tiling: &Tiling, threads: usize) -> (Partition, Pa
             (tiling.panel_columns.max(stored.min(tiling.block_columns)), tiling.block_columns)
         }
         Method::SumScaledRows => (MAX_STORED_PANEL_COLUMNS, MAX_VECTOR_COLUMNS),
-        Method::DotColumns if plan.is_interleaved => (EPILOGUE_COLUMN_MULTIPLE, INTERLEAVED_LINES),
+        Method::DotColumns if plan.interleaved_batches > 1 => (EPILOGUE_COLUMN_MULTIPLE, INTERLEAVED_LINES),
         Method::DotColumns => (EPILOGUE_COLUMN_MULTIPLE, MAX_VECTOR_COLUMNS),
     };
     let mut columns = Partition::new(plan.columns, column_unit, max_columns);

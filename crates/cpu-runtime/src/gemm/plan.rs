@@ -31,7 +31,7 @@ pub(super) const MAX_VECTOR_COLUMNS: usize = 4096;
 /// Tasks start at multiples of this column, so that none splits a stored panel.
 pub(super) const MAX_STORED_PANEL_COLUMNS: usize = 64;
 
-/// The number of lines of [interleaved](GemmPlan::is_interleaved) matrices that a task reads.
+/// The number of lines of [interleaved](GemmPlan::interleaved_batches) matrices that a task reads.
 pub(super) const INTERLEAVED_LINES: usize = 64;
 
 /// [`Method::DotColumns`] needs this depth. Shorter dot products spend most of their time adding lanes together.
@@ -139,9 +139,10 @@ pub(super) struct GemmPlan {
     /// Whether the operands have been swapped. The fields below describe the product after the swap, whose rows are the
     /// columns of the real output.
     pub(super) is_transposed: bool,
-    /// Whether vectors multiply a batch of matrices whose lines alternate in memory, as the heads of an attention's cache
-    /// do. A thread then takes a few lines through all batches before it goes on, and so reads memory in order.
-    pub(super) is_interleaved: bool,
+    /// If vectors multiply matrices whose lines alternate in memory, as the heads of an attention's cache do, the number of
+    /// consecutive batches that alternate. Otherwise 1. A thread takes a few lines through all of those batches before it
+    /// goes on, and so reads memory in order.
+    pub(super) interleaved_batches: usize,
     pub(super) lhs: Operand,
     pub(super) rhs: Operand,
     /// Present if the left operand is padded. Its offsets then count from the corner of the padding.
@@ -199,10 +200,17 @@ impl GemmPlan {
             Method::Tiles
         };
 
-        let is_interleaved = method != Method::Tiles
-            && !is_in_panels
-            && batches > 1
-            && rhs.batch.offset(batches - 1) < rhs.depth.step().max(rhs.outer.step());
+        let mut interleaved_batches = 1;
+        if method != Method::Tiles && !is_in_panels {
+            let (line_bytes, mut count) = (rhs.depth.step().max(rhs.outer.step()), 1);
+            for axis in batch.iter().rev() {
+                count *= axis.size;
+                if rhs.batch.offset(count - 1) >= line_bytes {
+                    break;
+                }
+                interleaved_batches = count;
+            }
+        }
 
         // A piece is the smallest part of the output that is worth a task. A segment must be deep enough to be worth a
         // task too.
@@ -214,7 +222,7 @@ impl GemmPlan {
         };
         let pieces = batches * rows.div_ceil(piece_rows) * columns.div_ceil(piece_columns);
         let wanted = match method {
-            Method::SumScaledRows if is_interleaved => MAX_SEGMENTS.min(depth / INTERLEAVED_LINES),
+            Method::SumScaledRows if interleaved_batches > 1 => MAX_SEGMENTS.min(depth / INTERLEAVED_LINES),
             _ if pieces < MIN_OUTPUT_PIECES => (MAX_SEGMENTS / pieces).min(depth / min_segment_depth),
             _ => 1,
         };
@@ -224,7 +232,7 @@ impl GemmPlan {
             kernels,
             method,
             is_transposed,
-            is_interleaved,
+            interleaved_batches,
             lhs,
             rhs,
             borders,

@@ -362,9 +362,13 @@ fn interleaved_heads_match_the_reference() {
     let axis = |size, lhs_stride, rhs_stride| Axis { size, lhs_stride, rhs_stride };
     let keys = [vec![axis(3, 128, 64), axis(2, 64, 0)], vec![], vec![axis(300, 0, 192)], vec![axis(64, 1, 1)]];
     let values = [vec![axis(3, 600, 64), axis(2, 300, 0)], vec![], vec![axis(64, 0, 1)], vec![axis(300, 1, 192)]];
-    for axes in [keys, values] {
+    let in_a_batch = |[mut batch, rows, columns, depth]: [Vec<Axis>; 4]| {
+        batch.insert(0, axis(2, 1800, 300 * 192));
+        [batch, rows, columns, depth]
+    };
+    for axes in [keys.clone(), values.clone(), in_a_batch(keys), in_a_batch(values)] {
         let mut random = Random(1);
-        let operands = [random.array(F32, 1800), random.array(F32, 300 * 192)];
+        let operands = [random.array(F32, 2 * 1800), random.array(F32, 2 * 300 * 192)];
         Problem { axes, types: [F32; 3], operands, padding: Vec::new(), allows_winograd: false }.check(WORST_CASE);
     }
 }

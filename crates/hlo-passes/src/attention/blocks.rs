@@ -6,8 +6,9 @@
 
 use std::ops::Range;
 
-use hlo_ir::{Dims, ElementType};
+use hlo_ir::{Dims, ElementType, Op};
 
+use super::chain::Link;
 use super::masks::Masks;
 use super::online::{Online, Visible};
 use super::softmax::Softmax;
@@ -62,7 +63,7 @@ impl Blocks {
         target: Capabilities,
     ) -> Option<Self> {
         let &Masks { chain, query_axis, .. } = masks;
-        let (sizes, scores) = (&chain.sizes, chain.sizes.iter().product::<usize>());
+        let (sizes, scores) = (&chain.sizes, chain.score_count());
         if scores < target.min_blocked_scores {
             return None;
         }
@@ -71,9 +72,14 @@ impl Blocks {
             axes.partition(|&axis| chain.outputs.iter().all(|&output| chain.runs_along(output, axis)));
         let most_trips =
             |&axis: &usize| if axis == query_axis { sizes[axis].div_ceil(MIN_SHARED_QUERIES) } else { sizes[axis] };
+        // The primitives that a parallel loop calls sum only in `f32`.
+        let sums_in_f32 = |link: &Link| match link.shape.element_type() {
+            ElementType::F64 => !link.has_scores,
+            other => other.is_float() || !matches!(link.op, Op::Dot(_)),
+        };
         let is_parallel = target.has_parallel_loops
             && outer_axes.iter().map(most_trips).product::<usize>() >= MIN_PARALLEL_TRIPS
-            && chain.links.iter().all(|link| link.shape.element_type() != ElementType::F64 || !link.has_scores);
+            && chain.links.iter().all(sums_in_f32);
         let masked = may_skip.then(|| masked_bands(masks)).flatten();
         let online =
             softmax.filter(|_| is_parallel).and_then(|softmax| Online::plan(chain, &softmax, masked.is_some()));
@@ -131,7 +137,7 @@ impl Blocks {
 }
 
 /// Cuts the queries into bands, each with its keys, if that leaves out a fifth of the scores.
-fn masked_bands(masks: &Masks<'_>) -> Option<Vec<[Range<usize>; 2]>> {
+pub(super) fn masked_bands(masks: &Masks<'_>) -> Option<Vec<[Range<usize>; 2]>> {
     let [queries, keys] = [masks.query_axis, masks.chain.key_axis].map(|axis| masks.chain.sizes[axis]);
     let length = queries.div_ceil(MAX_BANDS).next_multiple_of(MIN_BAND_QUERIES);
     let band = |start: usize| {

@@ -60,6 +60,10 @@ pub(super) struct Finder<'c> {
 }
 
 impl Chain {
+    pub(super) fn score_count(&self) -> usize {
+        self.sizes.iter().product()
+    }
+
     pub(super) fn runs_along(&self, link: usize, axis: usize) -> bool {
         self.links[link].axes.contains(&Some(axis))
     }

@@ -12,7 +12,7 @@ use hlo_ir::{BinaryOp, Computation, Direction, ElementKind, ElementType, Literal
 
 use super::chain::{Chain, Link};
 
-/// The first dot's results are taken to be smaller than this in magnitude.
+/// The first dot's results are taken to be smaller than this in magnitude, here and under masks that depend on data.
 pub(super) const MAX_SCORE: f64 = 1e6;
 /// A row has a key that is not masked if one of its scores is sure to be above this.
 const MIN_UNMASKED: f64 = -1e8;

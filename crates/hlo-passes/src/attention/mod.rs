@@ -38,8 +38,10 @@ use crate::{PassError, PassOptions};
 
 /// Fewer scores than this stay in cache anyway, and their divisions cost less than another kernel.
 const MIN_SCORES: usize = 1 << 16;
-/// Fewer scores than this are kept for a gradient, since reading them from the cache is faster than computing them again.
-const MIN_REPEATED_SCORES: usize = 1 << 22;
+/// Fewer scores than this are kept for a gradient, since reading them is a fifth faster than computing them again.
+const MIN_REPEATED_SCORES: usize = 1 << 25;
+/// Under a mask that hides many of them, computing them again pays sooner.
+const MIN_REPEATED_MASKED_SCORES: usize = 1 << 22;
 
 enum Method {
     Blocks(Blocks),
@@ -86,7 +88,13 @@ fn plan_all(
     if finders.is_empty() {
         return entries;
     }
-    for chain in outputs::complete(computation, finders, MIN_REPEATED_SCORES.max(options.target.min_blocked_scores)) {
+    let is_worth_repeating = |chain: &Chain| {
+        let is_masked = || masks(computation, chain).is_some_and(|masks| blocks::masked_bands(&masks).is_some());
+        let scores = chain.score_count();
+        scores >= MIN_REPEATED_MASKED_SCORES.max(options.target.min_blocked_scores)
+            && (scores >= MIN_REPEATED_SCORES || is_masked())
+    };
+    for chain in outputs::complete(computation, finders, is_worth_repeating) {
         let (Some(method), Some(late_ops)) =
             (method(computation, &chain, options), outputs::late_ops(computation, &chain))
         else {
@@ -100,11 +108,16 @@ fn plan_all(
     entries
 }
 
-/// Returns `None` unless the chain would gain.
-fn method(computation: &Computation, chain: &Chain, options: PassOptions) -> Option<Method> {
+/// Returns `None` if the chain has no axis of queries.
+fn masks<'c>(computation: &'c Computation, chain: &'c Chain) -> Option<Masks<'c>> {
     let of_result = chain.links[chain.dot].axes.iter().flatten().copied();
     let free_axes = of_result.filter(|&axis| !chain.runs_along(chain.values(), axis));
-    let masks = Masks { computation, chain, query_axis: free_axes.max_by_key(|&axis| chain.sizes[axis])? };
+    Some(Masks { computation, chain, query_axis: free_axes.max_by_key(|&axis| chain.sizes[axis])? })
+}
+
+/// Returns `None` unless the chain would gain.
+fn method(computation: &Computation, chain: &Chain, options: PassOptions) -> Option<Method> {
+    let masks = masks(computation, chain)?;
     let may_differ = chain.links.iter().all(|link| match &link.op {
         Op::Dot(dot) if !link.has_scores => options.may_round_differently(&dot.precision),
         _ => true,

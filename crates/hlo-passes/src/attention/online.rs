@@ -23,8 +23,9 @@ const CHUNK_MULTIPLE: usize = 16;
 const CHUNKS: Range<usize> = 128..321;
 /// Rescaling the sums after a chunk takes about as long as this many more keys would.
 const CHUNK_OVERHEAD_KEYS: usize = 8;
-/// A logit that lies this far below the greatest of its row has a weight of zero in every type.
-const NEGLIGIBLE_LOGIT: f64 = 1000.0;
+/// A logit that lies this far below the greatest of its row is masked. A far smaller gap would give a weight of zero too,
+/// but scores beyond [`MAX_SCORE`] could close that one.
+const NEGLIGIBLE_LOGIT: f64 = 1e8;
 
 pub(super) struct Online {
     pub(super) chunk: usize,
@@ -171,12 +172,14 @@ fn row_axes(chain: &Chain) -> Axes {
     chain.links[chain.weights].axes.iter().copied().filter(|&axis| axis != Some(chain.key_axis)).collect()
 }
 
-/// Whether the logits depend on data in a way that could make some keys negligible.
+/// Whether the logits depend on data in a way that could make some keys negligible. An input with a float for every score
+/// is a learned bias rather than a mask, and is not worth reading twice.
 fn may_hide(chain: &Chain, links: &[usize]) -> bool {
     let selects = links.iter().any(|&link| chain.links[link].op == Op::Select);
-    links
-        .iter()
-        .any(|&link| chain.links[link].operands.is_none() && (selects || chain.runs_along(link, chain.key_axis)))
+    let inputs = || links.iter().copied().filter(|&link| chain.links[link].operands.is_none());
+    let is_bias = |shape: &ArrayShape| shape.element_type().is_float() && shape.element_count() >= chain.score_count();
+    inputs().any(|link| selects || chain.runs_along(link, chain.key_axis))
+        && !inputs().any(|link| is_bias(&chain.links[link].shape))
 }
 
 /// Whether each logit only rises or only falls with its score.

@@ -14,18 +14,18 @@ use super::chain::{Axes, Chain, Finder, Link, reshaped_axes};
 /// The most ops that are emitted early, because they lead to an input but come after the first output.
 const MAX_LATE_OPS: usize = 32;
 
-/// Returns the chains that can be extended so. Scores are computed twice only if there are `min_repeated_scores`.
+/// Returns the chains that can be extended so. Scores are computed twice only for chains that are worth repeating.
 pub(super) fn complete(
     computation: &Computation,
     mut finders: Vec<Finder<'_>>,
-    min_repeated_scores: usize,
+    is_worth_repeating: impl Fn(&Chain) -> bool,
 ) -> Vec<Chain> {
     let mut users = vec![SmallVec::<[InstrId; 2]>::new(); computation.instructions().len()];
     for (id, instruction) in computation.iter() {
         instruction.operands.iter().for_each(|operand| users[operand.index()].push(id));
     }
     let mut inside: FxHashSet<(InstrId, InstrId)> = finders.iter().flat_map(|finder| uses(&finder.chain, 0)).collect();
-    // A later chain has the better chance that all it needs is known before its first output is.
+    // Later chains choose first, since it is likelier that all they need is known before their first output is.
     let mut is_whole = vec![false; finders.len()];
     for (finder, is_whole) in finders.iter_mut().zip(&mut is_whole).rev() {
         *is_whole = extend(finder, &users, &mut inside).is_some() && late_ops(computation, &finder.chain).is_some();
@@ -36,8 +36,8 @@ pub(super) fn complete(
     let mut holders: FxHashMap<InstrId, SmallVec<[usize; 2]>> = FxHashMap::default();
     (0..finders.len()).for_each(|at| scores[at].iter().for_each(|&id| holders.entry(id).or_default().push(at)));
     let sharers = |at: usize| scores[at].iter().flat_map(|id| &holders[id]).copied().filter(move |&other| other != at);
-    let is_small = |at: usize| finders[at].chain.sizes.iter().product::<usize>() < min_repeated_scores;
-    let fails = |&at: &usize| !is_whole[at] || (is_small(at) && sharers(at).next().is_some());
+    let fails =
+        |&at: &usize| !is_whole[at] || (sharers(at).next().is_some() && !is_worth_repeating(&finders[at].chain));
     let (mut pending, mut is_kept): (Vec<usize>, _) =
         ((0..finders.len()).filter(fails).collect(), vec![true; finders.len()]);
     while let Some(at) = pending.pop() {

@@ -54,7 +54,7 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
     })
 }
 
-/// If any convolution is to change its layout, has an entry for each instruction, which tells whether it is one of those.
+/// Tells for each instruction whether it is a convolution that changes its layout. There are no entries if none does.
 fn plan(computation: &Computation, options: PassOptions) -> Vec<Option<(InstrId, bool)>> {
     let is_candidate = |&id: &InstrId| suits(&computation[id]) || suits_winograd(computation, id, options);
     let candidates: Vec<InstrId> = computation.iter().map(|(id, _)| id).filter(is_candidate).collect();
@@ -130,7 +130,9 @@ fn is_mostly_weights(convolution: &Convolution, operands: &[Node<'_>], result: &
     let (mut kernel, features) = (operands[1], result.dims()[convolution.output_feature].max(1));
     let [window, of_result] = [kernel.array(), result.clone()].map(|array| array.element_count() / features);
     let taps = |spatial: &Dims, dims: &[usize]| spatial.iter().map(|&dim| dims[dim]).product::<usize>();
-    let (uses, taps) = match convolution.input_batch > convolution.input_feature {
+    // The gradient of weights sums over the images, so its batch comes after its features.
+    let is_weight_gradient = convolution.input_batch > convolution.input_feature;
+    let (uses, taps) = match is_weight_gradient {
         true => (window, taps(&convolution.output_spatial, result.dims())),
         false => (of_result, taps(&convolution.kernel_spatial, &kernel.dims())),
     };

@@ -89,7 +89,7 @@ pub(super) fn recomputations(computation: &Computation, roles: &[Role]) -> Vec<R
                     Role::View => all[operand.index()],
                     Role::Map if !is_shared[operand.index()] && !pads_epilogue => all[operand.index()],
                     role => Recomputation {
-                        follows_gemm: role == Role::Gemm,
+                        follows_gemm: role == Role::Gemm || (role == Role::Map && all[operand.index()].follows_gemm),
                         cost: 0,
                         loaded_bytes: computation[operand].array().element_type().size_bytes(),
                     },

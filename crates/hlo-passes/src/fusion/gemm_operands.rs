@@ -10,6 +10,16 @@ use crate::Capabilities;
 use crate::canonical::widens_quantized;
 use crate::packing::is_panel_index;
 
+/// A tile of the GEMM has about this many windows, and gathers all of them if one overhangs the image.
+const TILE_WINDOWS: f64 = 6.0;
+/// Gathering a window takes about this many cycles, and one more for each vector of its elements.
+const GATHER_CYCLES: f64 = 100.0;
+const COPIED_ELEMENT_CYCLES: f64 = 0.4;
+/// A padded copy needs a kernel and a buffer. To do without them, gathering may take this many cycles more than the copy,
+/// and this many more for each multiply-add, which is a twentieth of the product's time.
+const SPARE_CYCLES: f64 = 50_000.0;
+const SPARE_TERM_CYCLES: f64 = 0.003;
+
 pub(super) struct GemmOperands<'c> {
     pub(super) computation: &'c Computation,
     pub(super) target: Capabilities,
@@ -36,7 +46,9 @@ impl GemmOperands<'_> {
                     self.target.gemm_widens_bytes && widens_quantized(from, to) && to.is_float() == sums_floats
                 }
             },
-            Op::Pad(padding) => self.target.gemm_reads_padding && self.slides_over(id, padding, position),
+            Op::Pad(padding) => {
+                self.target.gemm_reads_padding && self.slides_over(id, padding, position) && self.borders_are_cheap(id)
+            }
             Op::DynamicSlice if !(sums_floats && self.takes_starts(instruction, position)) => false,
             Op::Reshape | Op::Transpose { .. } | Op::Slice(_) | Op::DynamicSlice => {
                 let reads = hlo_indexing::reads(computation, instruction, position, &[], &mut |_| Index::from(0));
@@ -89,5 +101,18 @@ impl GemmOperands<'_> {
             && [convolution.input_feature, convolution.output_feature] == [dims.len() - 1; 2]
             && dims[dims.len() - 1] > 1
             && position.iter().zip(padding).zip(image.array().dims()).all(slides)
+    }
+
+    /// Whether a convolution that [slides over](Self::slides_over) `pad` gathers few windows for its amount of work. Small
+    /// images with few features are better copied.
+    fn borders_are_cheap(&self, pad: InstrId) -> bool {
+        let [padded, image, kernel] =
+            [pad, self.computation[pad].operands[0], self.product.operands[1]].map(|id| self.computation[id].array());
+        let (result, dims) = (self.product.array(), self.product.array().dims());
+        let [windows, depth] = [result, kernel].map(|array| (array.element_count() / dims[dims.len() - 1]) as f64);
+        let overhanging = 1.0 - image.element_count() as f64 / padded.element_count() as f64;
+        let gathered = (overhanging + TILE_WINDOWS / dims[dims.len() - 2] as f64).min(1.0) * windows;
+        let spare = SPARE_CYCLES + SPARE_TERM_CYCLES * result.element_count() as f64 * depth;
+        gathered * (GATHER_CYCLES + depth / 8.0) <= COPIED_ELEMENT_CYCLES * padded.element_count() as f64 + spare
     }
 }

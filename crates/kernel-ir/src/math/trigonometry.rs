@@ -95,8 +95,8 @@ fn single_sine<'b>(
     reduced_sine(r, with_large_angles(x, rough * rough, || r * r))
 }
 
-/// Returns `of_any()`, which is the sine of `x - half_turns * π` as long as `|x|` is at most `limit`, negated unless
-/// `half_turns` is zero.
+/// Returns `of_any()`. Where `|x|` is at most `limit`, that must equal the sine of `x - half_turns * π`, or its negation if
+/// `half_turns` is not zero.
 ///
 /// Most angles are that small, so a scalar branches on it. Its chain of instructions then does not wait for the count of
 /// half turns, and has additions in place of the multiply-adds with that count. Those products are exact, so the result
