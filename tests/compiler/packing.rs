@@ -52,12 +52,12 @@ fn dot(element: &str, rows: usize, weights: &str) -> String {
 #[test]
 fn constant_weights_of_any_type_and_layout_are_stored_in_panels() {
     for element in ["f32", "bf16", "s8", "u8", "s4", "u4"] {
-        for (rows, weights) in [(1, "plain"), (9, "transposed"), (1, "depth last"), (20, "plain")] {
+        for (rows, weights) in [(1, "plain"), (9, "transposed"), (1, "depth last"), (20, "plain"), (3, "depth last")] {
             let text = dot(element, rows, weights);
             check(&text, &CompileOptions::default());
             let thunks = thunks(&text);
             assert!(!thunks.contains("columns [128("), "{text}\n{thunks}");
-            assert_eq!(thunks.contains("gemm"), rows > 1 || !element.ends_with('4'), "{text}\n{thunks}");
+            assert_eq!(thunks.contains("gemm"), rows > 8 || !element.ends_with('4'), "{text}\n{thunks}");
         }
     }
 }
@@ -84,6 +84,21 @@ fn weights_of_four_bits_take_half_a_byte_whatever_reads_them() {
         let packed = check(&text, &CompileOptions::default());
         let plain = check(&text, &CompileOptions::default().with_weight_packing(false));
         assert!(packed < 90_000 && plain > 256 * 512, "{packed} and {plain} bytes for {text}");
+    }
+}
+
+#[test]
+fn a_few_rows_multiply_weights_of_four_bits_without_writing_them_out() {
+    for (element, rows) in [("s4", "2"), ("u4", "2,2"), ("s4", "7")] {
+        let text = format!(
+            "e {{ q = {element}[256,512] parameter(0)  x = f32[{rows},256] parameter(1)
+                  s = f32[8,512] iota(), iota_dimension=0  scales = f32[8,32,512] broadcast(s), dimensions={{0,2}}
+                  wide = f32[256,512] convert(q)  blocks = f32[8,32,512] reshape(wide)  v = multiply(blocks, scales)
+                  w = f32[256,512] reshape(v)  y = dot(x, w), lhs_contracting_dims={{{}}}, rhs_contracting_dims={{0}} }}",
+            rows.split(',').count()
+        );
+        check(&text, &CompileOptions::default());
+        assert!(!thunks(&text).contains("Temp"), "{text}");
     }
 }
 

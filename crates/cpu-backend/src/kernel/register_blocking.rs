@@ -6,7 +6,8 @@
 //!
 //! A depthwise convolution with a 3 by 3 window likewise takes 18 loads for 9 multiply-adds. Four neighbouring windows
 //! share all their weights and half of their pixels, and take 27 loads for 36. A larger window keeps its loop over
-//! rows, and shares the pixels of each row.
+//! rows, and shares the pixels of each row. Likewise, a few rows that multiply weights of 4 bits share the work of
+//! unpacking them.
 
 use hlo_indexing::{Index, Variable, VariableSet};
 use hlo_ir::{BinaryOp, Op};
@@ -26,7 +27,9 @@ const MIN_BLOCKS: i64 = 16;
 
 /// The numbers of windows that are computed at once, from the best to the worst. One of them must divide the width.
 const WINDOW_FACTORS: [i64; 6] = [4, 5, 7, 3, 2, 6];
-const MAX_WINDOW_NODES: usize = 160;
+const MAX_WINDOW_NODES: usize = 96;
+/// The copies of a longer sum would not fit in the registers.
+const MAX_SUM_NODES: usize = 320;
 /// A loop over this many taps in a row of a window is unrolled.
 const MAX_ROW_TAPS: i64 = 9;
 const MIN_ACROSS_LANES_COST: f64 = 50_000.0;
@@ -67,7 +70,7 @@ fn sums_in_lanes(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
     let suits = plan.vector?.variable == lanes
         && plan.row_blocks.is_empty()
         && plan.cost >= MIN_ACROSS_LANES_COST
-        && formula.nodes.len() <= MAX_WINDOW_NODES
+        && formula.nodes.len() <= MAX_SUM_NODES
         && formula.accumulation.is_none()
         && formula.reductions.iter().all(is_sum);
     let is_in_sum = |id: NodeId| !formula[id].variables.without(VariableSet::of(&formula.variables)).is_empty();

@@ -49,7 +49,7 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
                 emitter.push(instruction.op.clone(), &[emitter.tuple(&state)], instruction.shape.clone())
             }
             Plan::Product { side, layout, is_in_nibbles } => {
-                let looped = is_in_nibbles.then(|| nibbles::vector_product(instruction, operands, side, &layout));
+                let looped = is_in_nibbles.then(|| nibbles::looped_product(instruction, operands, side, &layout));
                 looped.flatten().unwrap_or_else(|| {
                     let mut operands = [operands[0], operands[1]];
                     operands[side] = layout.unpack(operands[side]);

@@ -13,6 +13,8 @@ use crate::node::Node;
 pub(super) const WORDS: usize = 16;
 const LINES: usize = 8;
 const BITS: usize = 4;
+/// With more rows, writing the weights out for the GEMM is repaid.
+const MAX_LOOPED_ROWS: usize = 8;
 
 /// Whether a constant of this shape is stored in nibbles.
 pub(super) fn suit(shape: &ArrayShape) -> bool {
@@ -49,9 +51,9 @@ pub(super) fn split<'e>(words: Node<'e>, shape: &ArrayShape) -> Node<'e> {
     values.convert(shape.element_type()).reshape(shape.dims())
 }
 
-/// If the dot `product` multiplies its packed operand at `side` by vectors, writes it as sums that fusion turns into one
+/// If the dot `product` multiplies its packed operand at `side` by a few rows, writes it as sums that fusion turns into one
 /// loop over the words. The GEMM would need all the weights written out as bytes first.
-pub(super) fn vector_product<'e>(
+pub(super) fn looped_product<'e>(
     product: &Instruction,
     operands: &[Node<'e>],
     side: usize,
@@ -61,13 +63,27 @@ pub(super) fn vector_product<'e>(
     let (vectors, batch) = (operands[1 - side], [&dot.lhs_batch, &dot.rhs_batch][1 - side]);
     let &[depth_dim] = &[&dot.lhs_contracting, &dot.rhs_contracting][1 - side][..] else { return None };
     let (dims, depth) = (vectors.dims(), vectors.dims()[depth_dim]);
-    if vectors.array().element_count() != layout.depth() || !depth.is_multiple_of(LINES) {
+    let rows = vectors.array().element_count() / layout.depth();
+    if rows > MAX_LOOPED_ROWS || !depth.is_multiple_of(LINES) {
         return None;
     }
-    let units = (0..dims.len()).filter(|dim| !batch.contains(dim) && *dim != depth_dim);
-    let order: Dims = batch.iter().copied().chain([depth_dim]).chain(units).collect();
-    let all = [layout.columns / WORDS, layout.depth() / depth, depth / LINES, LINES, WORDS];
-    let vectors = vectors.transpose(&order).reshape(&all[1..4]).broadcast(&all, &[1, 2, 3]);
-    let of_words = (vectors * reshaped(operands[side], &all)).reduce(BinaryOp::Add, -0.0, &[3]);
-    Some(of_words.reduce(BinaryOp::Add, 0.0, &[2]).transpose(&[1, 0, 2]).reshape(product.array().dims()))
+    let free = (0..dims.len()).filter(|dim| !batch.contains(dim) && *dim != depth_dim);
+    let order: Dims = batch.iter().copied().chain(free).chain([depth_dim]).collect();
+    let all = [layout.columns / WORDS, layout.depth() / depth, rows, depth / LINES, LINES, WORDS];
+    let vectors = vectors.transpose(&order).reshape(&all[1..5]).broadcast(&all, &[1, 2, 3, 4]);
+    let of_words = (vectors * for_each_row(operands[side], &all)).reduce(BinaryOp::Add, -0.0, &[4]);
+    Some(of_words.reduce(BinaryOp::Add, 0.0, &[3]).transpose(&[1, 2, 0, 3]).reshape(product.array().dims()))
+}
+
+/// Repeats `weights` along the third dimension of `all`. It is the words that are repeated, and split afterwards. Fusion
+/// would store weights that several rows use, whereas the kernel splits a word only once for all its rows anyway.
+fn for_each_row<'e>(weights: Node<'e>, all: &[usize; 6]) -> Node<'e> {
+    let operand = |at: usize| for_each_row(weights.operand(at), all);
+    match weights.op() {
+        _ if all[2] == 1 => reshaped(weights, all),
+        Op::Reshape => operand(0),
+        Op::Convert => operand(0).convert(weights.element_type()),
+        Op::Binary(op) => operand(0).binary(op, operand(1)),
+        _ => weights.reshape(&[&all[..2], &all[3..]].concat()).broadcast(all, &[0, 1, 3, 4, 5]),
+    }
 }
