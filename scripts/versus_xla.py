@@ -167,8 +167,9 @@ def main() -> int:
         pairs = [[getattr(times, f"{m}_ms") for times in both] for m in measures]
         speedups.append([xla / helio for xla, helio in pairs])
         print(f"| {path.stem} |" + "".join(f" {x:.4g} | {h:.4g} | {x / h:.2f} |" for x, h in pairs), flush=True)
-    means = (statistics.geometric_mean(column) for column in zip(*speedups, strict=True))
-    print("| Geometric mean |" + "".join(f" | | {mean:.2f} |" for mean in means))
+    columns = list(zip(*speedups, strict=True))
+    print("| Geometric mean |" + "".join(f" | | {statistics.geometric_mean(column):.2f} |" for column in columns))
+    print("| Median |" + "".join(f" | | {statistics.median(column):.2f} |" for column in columns))
     return 0 if paths and len(speedups) == len(paths) else 1
 
 
