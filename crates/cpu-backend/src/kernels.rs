@@ -72,7 +72,7 @@ impl Kernels {
         }
         let plan = LoopPlan::new(&key.0, calling, self.vectors);
         if self.vectors.interleaves
-            && let Some(unrolled) = kernel::register_blocking::unrolled(&key.0, &plan)
+            && let Some(unrolled) = kernel::register_blocking::unrolled(&key.0, &plan, self.vectors.is_portable)
         {
             return self.intern(unrolled, calling);
         }

@@ -36,12 +36,13 @@ const MIN_ACROSS_LANES_COST: f64 = 50_000.0;
 /// Windows with a stride share few pixels. They are unrolled only in an image this narrow, where that decides most tests.
 const MAX_STRIDED_COLUMNS: i64 = 14;
 
-/// Returns the unrolled formula, if `formula` with the loops of `plan` would gain.
-pub(crate) fn unrolled(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
+/// Returns the unrolled formula, if `formula` with the loops of `plan` would gain. If the code `is_portable`, the
+/// order of its sums stays the same.
+pub(crate) fn unrolled(formula: &Formula, plan: &LoopPlan, is_portable: bool) -> Option<Formula> {
     if formula.reductions.is_empty() {
         windows(formula, plan)
     } else {
-        products(formula, plan).or_else(|| sums_in_lanes(formula, plan))
+        products(formula, plan).or_else(|| sums_in_lanes(formula, plan, is_portable))
     }
 }
 
@@ -63,8 +64,9 @@ fn windows(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
     Some(unroll::results(formula, *column, factor))
 }
 
-/// Unrolls a formula that has a sum of products in each lane, along a loop in which one vector of factors stays the same.
-fn sums_in_lanes(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
+/// Unrolls a sum of products in each lane, if it is over a window or unpacks its weights. That is done along a loop
+/// in which one vector of factors stays the same.
+fn sums_in_lanes(formula: &Formula, plan: &LoopPlan, is_portable: bool) -> Option<Formula> {
     let ((&lanes, outer), [store]) = (formula.variables.split_last()?, &formula.stores[..]) else { return None };
     let is_sum = |sum: &Reduction| sum.combiner == Combiner::Simple(vec![BinaryOp::Add]);
     let suits = plan.vector?.variable == lanes
@@ -92,17 +94,19 @@ fn sums_in_lanes(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
         (1..tap.extent)
             .any(|taps| index.coefficient(tap) > 0 && index.coefficient(variable) == taps * index.coefficient(tap))
     };
-    Some(match &formula.reductions[..] {
+    match &formula.reductions[..] {
         [sum]
             if let [_, .., tap] = sum.variables[..]
+                && !is_portable
                 && tap.extent <= MAX_ROW_TAPS
                 && formula[sum.inputs[0]].variables.contains(tap)
                 && formula.indices().any(|index| overlaps(tap, index)) =>
         {
-            unroll::results(&unroll::innermost_terms(formula), variable, factor)
+            Some(unroll::results(&unroll::innermost_terms(formula), variable, factor))
         }
-        _ => unroll::results(formula, variable, factor),
-    })
+        // Factors that are merely loaded are better read in long rows, as the plan does.
+        _ => plan.unpacks_fields.then(|| unroll::results(formula, variable, factor)),
+    }
 }
 
 /// Unrolls a formula whose only reduction is a sum of products. `plan` must vectorize either the loop of that sum, or a
