@@ -91,7 +91,9 @@ expect "every thunk on Nehalem" "$(results on_nehalem "$scratch/nehalem" "$argum
 compile "$stored/every_thunk.hlo" avx2 --target_cpu=haswell
 expect "AVX2 code on Nehalem" "$(results on_nehalem "$scratch/avx2")" 'status 1 *lacks: avx, avx2, fma, f16c, bmi2, lzcnt'
 
-compare "$stored/primitives.hlo"
+# With only four heads, the attention is too small to become a kernel that calls the primitives.
+sed 's/\[4,128/[16,128/g' "$stored/primitives.hlo" >"$scratch/primitives.hlo"
+compare "$scratch/primitives.hlo"
 for folder in crates/helio-cli/tests/portable "${folders[@]}"; do
     for module in "$folder"/*.hlo; do compare "$module"; done
 done

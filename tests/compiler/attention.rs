@@ -118,7 +118,7 @@ fn keys_stay_where_a_row_could_be_hidden_entirely_or_only_weakly() {
 fn keys_that_data_hides_are_left_out() {
     let masking = "is_real = pred[1000] parameter(3)  m = predALL broadcast(is_real), dimensions={2}
                    masked = select(m, s, hidden)";
-    let text = attention([2, 96, 1000], masking);
+    let text = attention([3, 96, 1000], masking);
     for real in [0..1000, 0..1, 999..1000, 340..650, 0..0] {
         let is_real = Buffer::from_vec(&[1000], (0..1000).map(|key| real.contains(&key)).collect()).unwrap();
         assert_is_right_for(&text, &[&fractions(&text)[..3], std::slice::from_ref(&is_real)].concat(), 256.0);
@@ -135,19 +135,19 @@ fn a_moderate_bias_hides_no_key_however_great_the_scores_are() {
     let masking = "bias = f32[900] parameter(3)  biases = f32ALL broadcast(bias), dimensions={2}
                    c = f32[] constant(1e-6)  scale = f32ALL broadcast(c), dimensions={}
                    scaled = multiply(s, scale)  masked = add(scaled, biases)";
-    let text = attention([2, 64, 900], masking);
+    let text = attention([2, 160, 900], masking);
     // Only the last key has a score, whose logit of 1600 outweighs its bias.
     let of_last_key = |width: usize, value: f32| {
         let elements = (0..900 * 2 * width).map(|at| if at / (2 * width) == 899 { value } else { 0.0 });
         Buffer::from_vec(&[900, 2, width], elements.collect()).unwrap()
     };
     let arguments = [
-        Buffer::from_vec(&[64, 2, 4], vec![2e4f32; 512]).unwrap(),
+        Buffer::from_vec(&[160, 2, 4], vec![2e4f32; 1280]).unwrap(),
         of_last_key(4, 2e4),
         of_last_key(5, 7.0),
         Buffer::from_vec(&[900], (0..900).map(|key| if key < 100 { 0.0f32 } else { -1100.0 }).collect()).unwrap(),
     ];
-    assert_eq!(numbers(&run(&*compiled(&text, &CompileOptions::default()), &arguments)[0]), [7.0; 640]);
+    assert_eq!(numbers(&run(&*compiled(&text, &CompileOptions::default()), &arguments)[0]), [7.0; 1600]);
 }
 
 #[test]
@@ -166,7 +166,7 @@ fn integer_scores_are_not_cut_into_blocks_for_one_thread() {
 fn a_logit_that_falls_again_as_the_score_rises_hides_no_key() {
     let masking = "gain = f32[600] parameter(3)  gains = f32ALL broadcast(gain), dimensions={2}
                    square = multiply(s, s)  masked = multiply(square, gains)";
-    let text = attention([2, 64, 600], masking);
+    let text = attention([8, 64, 600], masking);
     let gains = Buffer::from_vec(&[600], (0..600).map(|key| if key < 100 { 0.0f32 } else { -0.1 }).collect()).unwrap();
     assert_is_right_for(&text, &[&fractions(&text)[..3], &[gains]].concat(), 256.0);
 }
@@ -174,13 +174,20 @@ fn a_logit_that_falls_again_as_the_score_rises_hides_no_key() {
 #[test]
 fn any_length_is_computed_in_blocks() {
     let alibi = "distance = subtract(j, i)  far = f32ALL convert(distance)  bias = tanh(far)  masked = add(s, bias)";
-    for sizes in [[1, 1009, 1031], [6, 300, 800], [4, 577, 513], [40, 50, 50]] {
+    for sizes in [[1, 1009, 1031], [6, 300, 800], [4, 577, 513], [120, 50, 50]] {
         let text = attention(sizes, alibi);
         assert_is_right(&text);
         assert!(dumped(&text, "thunks.txt").contains("bytes of scratch"), "{text}");
         let all_scores = format!("f32[{},{},{}]", sizes[0], sizes[1], sizes[2]);
         assert!(!dumped(&text, "after_fusion.hlo").contains(&all_scores), "{text}");
     }
+}
+
+#[test]
+fn one_small_attention_is_not_worth_a_kernel() {
+    let text = attention([8, 100, 100], "masked = add(s, s)");
+    assert_is_right(&text);
+    assert_eq!(dumped(&text, "thunks.txt").matches("gemm").count(), 2);
 }
 
 #[test]

@@ -38,6 +38,9 @@ use crate::{PassError, PassOptions};
 
 /// Fewer scores than this stay in cache anyway, and their divisions cost less than another kernel.
 const MIN_SCORES: usize = 1 << 16;
+/// If a module has fewer scores than this in all, they stay in the second-level caches between separate kernels. One kernel
+/// for everything would take twice as long to compile, and run no faster.
+const MIN_KERNEL_SCORES: usize = 1 << 18;
 /// Fewer scores than this are kept for a gradient, since reading them is a fifth faster than computing them again.
 const MIN_REPEATED_SCORES: usize = 1 << 25;
 /// Under a mask that hides many of them, computing them again pays sooner.
@@ -58,7 +61,8 @@ struct Plan {
 
 pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassError> {
     let combiners: Vec<_> = module.computations().iter().map(hlo_indexing::simple_combiner).collect();
-    let plans = module.computations().iter().map(|computation| plan_all(computation, &combiners, options)).collect();
+    let plan = |computation| plan_all(computation, std::ptr::eq(computation, module.entry()), &combiners, options);
+    let plans = module.computations().iter().map(plan).collect();
     // The outputs that have been emitted, by the instructions that they replace.
     let mut emitted: FxHashMap<InstrId, InstrId> = FxHashMap::default();
     rewrite_planned(module, plans, |emitter, (id, plan): (InstrId, Option<Box<Plan>>), instruction, _| {
@@ -74,8 +78,9 @@ pub(crate) fn run(module: Module, options: PassOptions) -> Result<Module, PassEr
 /// Has an entry for each output of a chain that would gain. The first output of each chain has the plan.
 fn plan_all(
     computation: &Computation,
+    runs_once: bool,
     combiners: &[Option<BinaryOp>],
-    options: PassOptions,
+    mut options: PassOptions,
 ) -> Vec<Option<(InstrId, Option<Box<Plan>>)>> {
     let find = |(id, instruction): (InstrId, &Instruction)| {
         let Op::Dot(_) = instruction.op else { return None };
@@ -94,7 +99,10 @@ fn plan_all(
         scores >= MIN_REPEATED_MASKED_SCORES.max(options.target.min_blocked_scores)
             && (scores >= MIN_REPEATED_SCORES || is_masked())
     };
-    for chain in outputs::complete(computation, finders, is_worth_repeating) {
+    let chains = outputs::complete(computation, finders, is_worth_repeating);
+    options.target.has_parallel_loops &=
+        !runs_once || chains.iter().map(Chain::score_count).sum::<usize>() >= MIN_KERNEL_SCORES;
+    for chain in chains {
         let (Some(method), Some(late_ops)) =
             (method(computation, &chain, options), outputs::late_ops(computation, &chain))
         else {
