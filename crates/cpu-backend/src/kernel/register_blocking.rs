@@ -30,8 +30,9 @@ const WINDOW_FACTORS: [i64; 6] = [4, 5, 7, 3, 2, 6];
 const MAX_WINDOW_NODES: usize = 96;
 /// The copies of a longer sum would not fit in the registers.
 const MAX_SUM_NODES: usize = 320;
-/// A loop over this many taps in a row of a window is unrolled.
+/// The taps in one row of a window are written out if there are at most this many.
 const MAX_ROW_TAPS: i64 = 9;
+/// A cheaper kernel would not repay the time to compile what [`sums_in_lanes`] makes of it.
 const MIN_ACROSS_LANES_COST: f64 = 50_000.0;
 /// Windows with a stride share few pixels. They are unrolled only in an image this narrow, where that decides most tests.
 const MAX_STRIDED_COLUMNS: i64 = 14;
@@ -64,8 +65,8 @@ fn windows(formula: &Formula, plan: &LoopPlan) -> Option<Formula> {
     Some(unroll::results(formula, *column, factor))
 }
 
-/// Unrolls a sum of products in each lane, if it is over a window or unpacks its weights. That is done along a loop
-/// in which one vector of factors stays the same.
+/// Unrolls a formula in which each lane sums products of its own, such as a large depthwise window or a product with
+/// weights of 4 bits. The unrolled loop is one that the weights do not depend on, so its copies share each vector of them.
 fn sums_in_lanes(formula: &Formula, plan: &LoopPlan, is_portable: bool) -> Option<Formula> {
     let ((&lanes, outer), [store]) = (formula.variables.split_last()?, &formula.stores[..]) else { return None };
     let is_sum = |sum: &Reduction| sum.combiner == Combiner::Simple(vec![BinaryOp::Add]);
@@ -104,7 +105,7 @@ fn sums_in_lanes(formula: &Formula, plan: &LoopPlan, is_portable: bool) -> Optio
         {
             Some(unroll::results(&unroll::innermost_terms(formula), variable, factor))
         }
-        // Factors that are merely loaded are better read in long rows, as the plan does.
+        // Sharing a weight pays only if it has to be unpacked. Plain weights are read faster without unrolling.
         _ => plan.unpacks_fields.then(|| unroll::results(formula, variable, factor)),
     }
 }

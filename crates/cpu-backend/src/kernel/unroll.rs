@@ -32,7 +32,8 @@ pub(super) fn results(formula: &Formula, variable: Variable, factor: i64) -> For
     copier.new
 }
 
-/// Removes the innermost loop of the formula's only reduction, a sum of one input, by adding up its terms in the next.
+/// Removes the innermost loop of the formula's only reduction, which is a sum. The terms of that loop are written out and
+/// added, and their total becomes one term of the remaining loops. That changes the order of summation.
 pub(super) fn innermost_terms(formula: &Formula) -> Formula {
     let (&variable, outer) = formula.reductions[0].variables.split_last().expect("a reduction has a loop");
     let (input, mut copier) = (formula.reductions[0].inputs[0], Copier::new(formula, variable));

@@ -38,7 +38,7 @@ use crate::{PassError, PassOptions};
 
 /// Fewer scores than this stay in cache anyway, and their divisions cost less than another kernel.
 const MIN_SCORES: usize = 1 << 16;
-/// If a module has fewer scores than this in all, they stay in the second-level caches between separate kernels. One kernel
+/// If the entry computation has fewer scores than this in all, they stay in the second-level caches between separate kernels. One kernel
 /// for everything would take twice as long to compile, and run no faster.
 const MIN_KERNEL_SCORES: usize = 1 << 18;
 /// Fewer scores than this are kept for a gradient, since reading them is a fifth faster than computing them again.

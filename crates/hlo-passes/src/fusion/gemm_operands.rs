@@ -14,10 +14,11 @@ use crate::packing::is_panel_index;
 const TILE_WINDOWS: f64 = 6.0;
 /// Gathering a window takes about this many cycles, and one more for each vector of its elements.
 const GATHER_CYCLES: f64 = 100.0;
+/// Making a padded copy takes about this many cycles for each element.
 const COPIED_ELEMENT_CYCLES: f64 = 0.4;
-/// A padded copy needs a kernel and a buffer. To do without them, gathering may take this many cycles more than the copy,
-/// and this many more for each multiply-add, which is a twentieth of the product's time.
+/// Gathering may take this many cycles more than a padded copy would, since the copy also needs a kernel and a buffer.
 const SPARE_CYCLES: f64 = 50_000.0;
+/// Gathering may also take this many cycles for each multiply-add, which is about a twentieth of the product's time.
 const SPARE_TERM_CYCLES: f64 = 0.003;
 
 pub(super) struct GemmOperands<'c> {
@@ -110,6 +111,8 @@ impl GemmOperands<'_> {
             [pad, self.computation[pad].operands[0], self.product.operands[1]].map(|id| self.computation[id].array());
         let (result, dims) = (self.product.array(), self.product.array().dims());
         let [windows, depth] = [result, kernel].map(|array| (array.element_count() / dims[dims.len() - 1]) as f64);
+        // The share of padding in the image estimates the share of windows that overhang it. At each end of a row of
+        // windows, the rest of a tile is gathered with them.
         let overhanging = 1.0 - image.element_count() as f64 / padded.element_count() as f64;
         let gathered = (overhanging + TILE_WINDOWS / dims[dims.len() - 2] as f64).min(1.0) * windows;
         let spare = SPARE_CYCLES + SPARE_TERM_CYCLES * result.element_count() as f64 * depth;

@@ -75,8 +75,10 @@ pub(super) fn looped_product<'e>(
     Some(of_words.reduce(BinaryOp::Add, 0.0, &[3]).transpose(&[1, 2, 0, 3]).reshape(product.array().dims()))
 }
 
-/// Repeats `weights` along the third dimension of `all`. It is the words that are repeated, and split afterwards. Fusion
-/// would store weights that several rows use, whereas the kernel splits a word only once for all its rows anyway.
+/// Broadcasts `weights` to the dimensions `all`, whose third counts the rows.
+///
+/// Fusion would store the unpacked weights if several rows read them. So the broadcast is applied to the packed words, and
+/// the ops that unpack them are repeated after it. Those ops do not depend on the row, so an unrolled kernel shares them.
 fn for_each_row<'e>(weights: Node<'e>, all: &[usize; 6]) -> Node<'e> {
     let operand = |at: usize| for_each_row(weights.operand(at), all);
     match weights.op() {
